@@ -1,0 +1,227 @@
+"""Every private torch name that torchqual touches. Holds for torch 2.11 to 2.13 unless a function says otherwise.
+
+Imports are inside the functions, because importing dynamo takes seconds.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.utils._pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
+
+Call = Callable[..., Any]
+
+# Settings and caches
+
+
+def inductor_settings(changes: dict[str, Any]) -> Any:
+    """A context in which Inductor's configuration has these changes."""
+    from torch._inductor import config
+
+    return config.patch(changes)
+
+
+def inductor_fingerprint() -> str:
+    """The torch build, and every Inductor setting that can change generated code."""
+    from torch._inductor import config
+    from torch._inductor.codecache import torch_key
+
+    return repr((torch_key().hex(), sorted(config.save_config_portable().items())))
+
+
+def cuda_graphs_by_default() -> bool:
+    from torch._inductor import config
+
+    return bool(config.triton.cudagraphs)
+
+
+def cache_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts in-place writes. Inference tensors keep no count."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(getattr(getattr(operator, "_schema", None), "is_mutable", False))
+
+
+# AOTInductor
+
+
+def compile_package(program: Any, path: Path, options: dict[str, Any]) -> None:
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(options))
+
+
+def load_package(path: Path, device_index: int = -1) -> Any:
+    # torch 2.11's loader uses this module without importing it.
+    import torch._inductor.codecache
+
+    return torch._inductor.aoti_load_package(str(path), device_index=device_index)
+
+
+def is_pytree_node(kind: type) -> bool:
+    return kind in pytree.SUPPORTED_NODES
+
+
+# Watching calls
+
+
+def compiled_entry(module: Any) -> str | None:
+    """The attribute through which a torch.compile'd module is entered, or None for any other object."""
+    from torch._dynamo import OptimizedModule
+
+    if isinstance(module, OptimizedModule):
+        return "forward"
+    return "_compiled_call_impl" if getattr(module, "_compiled_call_impl", None) else None
+
+
+def original_name(name: str) -> str:
+    """A weight's name without what torch.compile and checkpoint wrappers add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+@contextmanager
+def watch_compiled_code(around: Callable[[str, Call], Call], on_compile: Callable[[], None]) -> Iterator[None]:
+    """Wrap each entry into compiled code as `around(kind, entry)`: kind is dynamo, inductor or package."""
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._inductor.output_code import CompiledFxGraph
+
+    backend = OutputGraph.call_user_compiler
+
+    def call_user_compiler(*args: Any, **kwargs: Any) -> Call:
+        function = backend(*args, **kwargs)
+        on_compile()
+        # Dynamo compiles a lazy graph module through its `forward`, which it recognises by identity.
+        if hasattr(module := getattr(function, "__self__", function), "force_recompile"):
+            module.force_recompile(module)
+            function = module if function is module else module.forward
+        return around("dynamo", function)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(OutputGraph, "call_user_compiler", call_user_compiler))
+        stack.enter_context(patch.object(CompiledFxGraph, "__call__", around("inductor", CompiledFxGraph.__call__)))
+        for runner in vars(torch._C._aoti).values():
+            for name in ("run", "boxed_run"):
+                if isinstance(runner, type) and name in vars(runner):
+                    stack.enter_context(patch.object(runner, name, around("package", getattr(runner, name))))
+        yield
+
+
+def graph_breaks() -> Counter[str]:
+    """Graph breaks so far in this process, by reason."""
+    from torch._dynamo.utils import counters
+
+    reasons: Counter[str] = Counter()
+    for text, count in counters["graph_break"].items():
+        reasons[text.strip().split("\n")[0]] += count
+    return reasons
+
+
+def cache_counters() -> dict[str, int]:
+    """Only these counters are sound in a warm process: a cache hit replays the others from the cold one."""
+    from torch._dynamo.utils import counters
+
+    caches = {"graph": ("inductor", "fxgraph_cache"), "autograd": ("aot_autograd", "autograd_cache")}
+    return {
+        f"{name}_{event}": counters[group][f"{prefix}_{event}"]
+        for name, (group, prefix) in caches.items()
+        for event in ("hit", "miss", "bypass")
+    }
+
+
+@contextmanager
+def _listen(logger_name: str, level: int, marker: str, heard: Callable[[str], None]) -> Iterator[None]:
+    logger = logging.getLogger(logger_name)
+    own, shown = logger.level, logger.getEffectiveLevel()
+
+    def listen(record: logging.LogRecord) -> bool:
+        if marker in str(record.msg):
+            heard(record.getMessage())
+        return record.levelno >= shown
+
+    logger.setLevel(min(level, shown))
+    logger.addFilter(listen)
+    try:
+        yield
+    finally:
+        logger.removeFilter(listen)
+        logger.setLevel(own)
+
+
+@contextmanager
+def watch_fallbacks(heard: Callable[[str], None]) -> Iterator[None]:
+    """Report each frame that dynamo gives up on and leaves to eager, with the reason."""
+
+    def limit(message: str) -> None:
+        heard("; ".join(line.strip() for line in message.splitlines()[:2]))
+
+    def suppressed(message: str) -> None:
+        heard(f"compiling raised and suppress_errors hid it: {message.splitlines()[0].strip()}")
+
+    frames = "torch._dynamo.convert_frame"
+    with (
+        _listen(frames, logging.WARNING, "hit config.", limit),
+        _listen(frames, logging.WARNING, "WON'T CONVERT", suppressed),
+    ):
+        yield
+
+
+@contextmanager
+def watch_cache_bypasses(heard: Callable[[str], None]) -> Iterator[None]:
+    with (
+        _listen("torch._inductor.codecache", logging.INFO, "Bypassing", heard),
+        _listen("torch._functorch._aot_autograd.autograd_cache", logging.INFO, "Bypassing", heard),
+    ):
+        yield
+
+
+@contextmanager
+def watch_kernel_timing(around: Callable[[Call], Call]) -> Iterator[None]:
+    """Wrap everything through which Inductor times a kernel. The calls nest."""
+    from torch._inductor.runtime import benchmarking
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    timers = [(CachingAutotuner, "bench")] + [
+        (kind, name)
+        for kind in vars(benchmarking).values()
+        if isinstance(kind, type) and issubclass(kind, benchmarking.Benchmarker)
+        for name in ("benchmark", "benchmark_cpu", "benchmark_gpu")
+        if name in vars(kind)
+    ]
+    with ExitStack() as stack:
+        for kind, name in timers:
+            stack.enter_context(patch.object(kind, name, around(getattr(kind, name))))
+        yield
+
+
+def operator_spans(profile: Any) -> list[tuple[str, int, int]]:
+    """Name, start and end of each event of a finished autograd profile, without its slow Python parsing."""
+    return [(event.name(), event.start_ns(), event.end_ns()) for event in profile.kineto_results.events()]
+
+
+# Diagnosis
+
+
+def reset_compiler() -> None:
+    torch._dynamo.reset()
+
+
+def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str | None, str | None] | None:
+    """torch's own bisector: the first backend that is wrong, its subsystem and a detail."""
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    result = CompilerBisector.do_bisect(is_right)
+    return result and (result.backend, result.subsystem, result.debug_info)

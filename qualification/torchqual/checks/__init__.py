@@ -1,0 +1,1 @@
+"""The pytest side: the checklist, and the run that feeds it."""

@@ -1,0 +1,8 @@
+"""Tensors in, a frozen Comparison out. Pure."""
+
+from torchqual.comparison.bounds import Bounds
+from torchqual.comparison.compare import compare
+from torchqual.comparison.precision import Precision
+from torchqual.comparison.results import Comparison, Limit, Mismatch, OutputComparison
+
+__all__ = ["Bounds", "Comparison", "Limit", "Mismatch", "OutputComparison", "Precision", "compare"]

@@ -1,0 +1,259 @@
+"""`compare`: structure, finiteness and error, for each output of a nested result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchqual.comparison import rule
+from torchqual.comparison.bounds import Bounds
+from torchqual.comparison.measure import Measurement, extremes, measure, parts
+from torchqual.comparison.precision import Precision, effective_precision
+from torchqual.comparison.results import Comparison, Limit, Mismatch, OutputComparison
+from torchqual.comparison.spread import position
+from torchqual.core.tree import Branch, Flat, flatten, plain_tensor
+
+BASES = {
+    "rule": "from golden",
+    "direct": "from eager, by the default limits",
+    "bounds": "from eager, by the declared bounds",
+    "exact": "of the elements",
+}
+
+
+def compare(
+    candidate: Any,
+    eager: Any,
+    *,
+    golden: Any = None,
+    bounds: Bounds | None = None,
+    precision: Precision | torch.dtype | None = None,
+    draws: Sequence[tuple[Any, Any]] = (),
+    scale: float = 0.0,
+    device: torch.device | None = None,
+) -> Comparison:
+    """Judge `candidate` against `eager`. A mismatch is returned, never raised.
+
+    golden: eager's result at a higher precision. Eager's distance from it is the noise that sets the limits.
+    precision: what the model computes in, where that is coarser than its outputs.
+    draws: more samples of the noise, as (eager, golden) pairs; without golden, as pairs of eager runs.
+    scale: the size of the terms behind outputs that may cancel to almost nothing, such as gradients.
+    device: where to compute; by default where the candidate is.
+    """
+    if not isinstance(bounds, Bounds | None):
+        raise TypeError(f"bounds must be a Bounds, such as Bounds(mean=0.002), not {bounds!r}")
+    ours, theirs = flatten(candidate), flatten(eager)
+    truth = Flat() if golden is None else flatten(golden)
+    samples = [(flatten(drawn), flatten(its_golden)) for drawn, its_golden in draws]
+    judge = _Judge(bounds or Bounds(), precision, scale, device)
+    judge.mismatches += _structure(ours, theirs)
+    for path, expected in theirs.tensors().items():
+        actual = ours.get(path)
+        if isinstance(actual, Tensor):
+            pairs = [(drawn.get(path), its_golden.get(path)) for drawn, its_golden in samples]
+            judge.tensor(path, plain_tensor(actual), plain_tensor(expected), truth.get(path), pairs)
+    return Comparison(tuple(judge.mismatches), tuple(judge.outputs), tuple(judge.notes))
+
+
+def _structure(ours: Flat, theirs: Flat) -> list[Mismatch]:
+    found: list[Mismatch] = []
+    for path in theirs | ours:
+        if any(path.startswith((f"{seen.path}[", f"{seen.path}.")) for seen in found[-1:]):
+            continue  # inside a container that already differs
+        if path not in ours or path not in theirs:
+            if not path.startswith("type(") or path[5:-1] in ours.keys() & theirs.keys():
+                side = "missing from the candidate" if path in theirs else "only in the candidate"
+                found.append(Mismatch("structure", path, f"{_describe((theirs | ours)[path])} is {side}"))
+            continue
+        actual, expected = ours[path], theirs[path]
+        same_type = type(actual) is type(expected)
+        if (isinstance(actual, Tensor) and isinstance(expected, Tensor)) or (same_type and actual == expected):
+            continue
+        kind = "values" if same_type and not isinstance(actual, Branch) else "structure"
+        found.append(Mismatch(kind, path, f"{_describe(actual)}, but eager gives {_describe(expected)}"))
+    return found
+
+
+def _describe(leaf: Any) -> str:
+    if isinstance(leaf, Tensor | Branch):
+        return "a tensor" if isinstance(leaf, Tensor) else f"a {leaf.kind}"
+    return repr(leaf) if len(repr(leaf)) <= 80 else f"{repr(leaf)[:77]}..."
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.atleast_1d(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _first(mask_of: Any, device: torch.device, *tensors: Tensor) -> tuple[int, tuple[int, ...]]:
+    """How many elements `mask_of(*blocks)` marks, and where the first is."""
+    total, first = 0, None
+    for block, values in parts(device, *tensors):
+        mask = mask_of(*values)
+        total += (count := int(mask.count_nonzero()))
+        if count and first is None:
+            first = position(int(mask.to(torch.uint8).argmax()), mask.shape, block)
+    return total, first or ()
+
+
+@dataclass
+class _Judge:
+    bounds: Bounds
+    precision: Precision | torch.dtype | None
+    scale: float
+    device: torch.device | None
+    mismatches: list[Mismatch] = field(default_factory=list)
+    outputs: list[OutputComparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def tensor(self, path: str, actual: Tensor, expected: Tensor, golden: Any, draws: list[tuple[Any, Any]]) -> None:
+        differences = [
+            Mismatch(kind, path, f"{ours}, but eager gives {theirs}")
+            for kind, ours, theirs in (
+                ("shape", list(actual.shape), list(expected.shape)),
+                ("dtype", _dtype(actual), _dtype(expected)),
+            )
+            if ours != theirs
+        ]
+        if differences:
+            self.mismatches += differences
+            return
+        strides = zip(actual.shape, actual.stride(), expected.stride(), strict=True)
+        if any(size > 1 and ours != theirs for size, ours, theirs in strides):
+            self.notes.append(f"{path}: strides {actual.stride()}, but eager gives {expected.stride()}")
+        output = OutputComparison(path, tuple(expected.shape), _dtype(expected))
+        device = self.device or actual.device
+        if not expected.numel():
+            self.notes.append(f"{path}: is empty, so it cannot show a fault")
+        elif expected.is_floating_point() or expected.is_complex():
+            output = self._floats(output, _real(actual), _real(expected), golden, draws, device)
+        else:
+            output = self._integers(output, _real(actual), _real(expected), device)
+        self.outputs.append(output)
+        broken = sorted((limit for limit in output.limits if not limit.held), key=lambda limit: -limit.used)
+        if broken:
+            self.mismatches.append(Mismatch("values", path, _explain(broken, output)))
+
+    def _integers(
+        self, output: OutputComparison, actual: Tensor, expected: Tensor, device: torch.device
+    ) -> OutputComparison:
+        count, first = _first(torch.ne, device, actual, expected)
+        share = Limit("mismatches", count / expected.numel(), self.bounds.mismatches, "exact", str(list(first)))
+        span = extremes(
+            expected.double() if expected.dtype in (torch.uint16, torch.uint32, torch.uint64) else expected, device
+        )
+        self._note_constant(output.path, span[0] == span[1], expected)
+        if not count:
+            return replace(output, limits=(replace(share, where=""),))
+        apart = measure(actual.double(), expected.double(), None, device, span, True).difference
+        return replace(output, mean=apart.mean, p99=apart.p99, max=apart.max, worst=first, limits=(share,))
+
+    def _floats(
+        self,
+        output: OutputComparison,
+        actual: Tensor,
+        expected: Tensor,
+        golden: Any,
+        draws: list[tuple[Any, Any]],
+        device: torch.device,
+    ) -> OutputComparison:
+        path, span = output.path, extremes(expected, device)
+        finite = all(map(math.isfinite, (*span, *extremes(actual, device))))
+        if not finite:
+            self._non_finite(path, actual, expected, device)
+        truth = _usable_golden(golden, expected, device)
+        measured = measure(actual, expected, truth, device, span, finite)
+        self._note_constant(path, measured.constant, expected)
+        samples = [sample for pair in draws if (sample := _measure_draw(*pair, expected, device))]
+        precision = effective_precision(expected.dtype, self.precision)
+        noises = rule.rounding_noise([measured, *samples], precision, self.scale) if measured.noise else []
+        ruled = any(noise is measured.noise for noise in noises)
+        if ruled:
+            limits = rule.rule_limits(measured, noises, precision, expected.dtype, self.scale)
+        else:
+            repeats = [] if measured.noise else rule.rounding_noise([measured, *samples], precision, self.scale)
+            defaults = rule.direct_limits(measured, repeats, precision, expected.dtype, self.scale)
+            limits = [] if self.bounds.limits else defaults
+            by = "the declared bounds" if self.bounds.limits else f"the default limits for {precision.name}"
+            self.notes.append(f"{path}: {_why_direct(measured, golden)}, so it is judged against eager, by {by}")
+        limits += rule.bounds_limits(measured, self.bounds)
+        apart = measured.difference
+        spreads = {"candidate": measured.error, "eager": measured.noise} if ruled else {"candidate": apart}
+        return replace(
+            output,
+            mean=apart.mean,
+            p99=apart.p99,
+            max=apart.max,
+            worst=measured.worst_difference[: len(output.shape)],
+            rms=measured.eager_rms,
+            noise=measured.noise.mean if ruled and measured.noise else None,
+            limits=tuple(limits),
+            sensitivity=rule.sensitivity(measured, limits),
+            octaves={side: spread.octaves for side, spread in spreads.items() if spread},
+        )
+
+    def _non_finite(self, path: str, actual: Tensor, expected: Tensor, device: torch.device) -> None:
+        def differ(ours: Tensor, theirs: Tensor) -> Tensor:
+            return ~(ours.isfinite() & theirs.isfinite()) & (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+
+        count, at = _first(differ, device, actual, expected)
+        if count:
+            detail = (
+                f"the candidate has {float(actual[at]):.6g} at {list(at)} where eager has {float(expected[at]):.6g}"
+            )
+        elif self.bounds.finite:
+            count, at = _first(lambda values: ~values.isfinite(), device, expected)
+            detail = f"both sides have {float(expected[at])} at {list(at)}; Bounds(finite=False) admits that"
+        else:
+            return
+        self.mismatches.append(
+            Mismatch("non-finite", path, f"{detail} ({count} of {expected.numel()} elements, allowed 0)")
+        )
+
+    def _note_constant(self, path: str, constant: bool, expected: Tensor) -> None:
+        if constant and expected.numel() > 1:
+            value = expected[(0,) * expected.ndim].item()
+            self.notes.append(
+                f"{path}: is {'constant' if value else 'all zero'} in eager, so it can hardly show a fault"
+            )
+
+
+def _usable_golden(golden: Any, expected: Tensor, device: torch.device) -> Tensor | None:
+    if not isinstance(golden, Tensor):
+        return None
+    golden = _real(plain_tensor(golden))
+    if golden.shape != expected.shape or not golden.is_floating_point():
+        return None
+    if all(map(math.isfinite, extremes(golden, device))):
+        return golden
+    spoilt, _ = _first(lambda truth, theirs: ~truth.isfinite() & theirs.isfinite(), device, golden, expected)
+    return None if spoilt else golden
+
+
+def _measure_draw(drawn: Any, golden: Any, expected: Tensor, device: torch.device) -> Measurement | None:
+    if not isinstance(drawn, Tensor) or (drawn := _real(plain_tensor(drawn))).shape != expected.shape:
+        return None
+    truth, span = _usable_golden(golden, drawn, device), extremes(drawn, device)
+    return None if truth is None else measure(drawn, drawn, truth, device, span, all(map(math.isfinite, span)))
+
+
+def _why_direct(measured: Measurement, golden: Any) -> str:
+    if measured.noise:
+        share = measured.noise.rms / measured.size.rms if measured.size.rms else math.inf
+        return f"eager is too far from golden for rounding (relative RMS {share:.2g})"
+    return "there is no golden" if golden is None else "golden has another shape or is not finite"
+
+
+def _explain(broken: list[Limit], output: OutputComparison) -> str:
+    worst, others = broken[0], [limit.statistic for limit in broken[1:]]
+    where = worst.where or str(list(output.worst))
+    text = f"{worst.statistic} {worst.measured:.3g} {BASES[worst.basis]}, allowed {worst.allowed:.3g}" + (
+        "" if not output.shape else f", {'first' if worst.basis == 'exact' else 'worst'} at {where}"
+    )
+    return text + (f" (also over: {', '.join(dict.fromkeys(others))})" if others else "")

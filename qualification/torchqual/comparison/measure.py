@@ -1,0 +1,113 @@
+"""One pass over a floating-point output: its size, and the distances between the three results."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchqual.comparison.spread import Block, Gatherer, Spread, blocks, position
+
+# -1e4 as bfloat16 rounds it: the mildest value that models write for "masked out".
+MASK_VALUE = -9984.0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    size: Spread
+    """Of golden, or of eager without one."""
+    eager_rms: float
+    difference: Spread
+    """Candidate − eager."""
+    error: Spread | None
+    """Candidate − golden."""
+    noise: Spread | None
+    """Eager − golden."""
+    worst_difference: tuple[int, ...]
+    worst_error: tuple[int, ...]
+    constant: bool
+
+
+def block_size(device: torch.device) -> int:
+    """On a CPU, what stays in cache; on a GPU, what hides the launches in about 300 MiB."""
+    return 2**18 if device.type == "cpu" else 2**23
+
+
+def parts(device: torch.device, *tensors: Tensor) -> Iterator[tuple[Block, list[Tensor]]]:
+    """Matching blocks of tensors of one shape, on `device`."""
+    for block in blocks(tensors[0].shape, block_size(device)):
+        yield block, [_computable(tensor[block].to(device)) for tensor in tensors]
+
+
+def extremes(tensor: Tensor, device: torch.device) -> tuple[float, float]:
+    """The least and greatest element; NaN if there is one."""
+    ends = torch.stack([torch.stack(part.aminmax()) for _, (part,) in parts(device, tensor)])
+    return float(ends[:, 0].min()), float(ends[:, 1].max())
+
+
+def measure(
+    candidate: Tensor,
+    eager: Tensor,
+    golden: Tensor | None,
+    device: torch.device,
+    span: tuple[float, float],
+    finite: bool,
+) -> Measurement:
+    """`span` is eager's extremes. Non-finite elements, and mask values that both sides share, count as no error."""
+    low, high = span
+    masked = -math.inf < low <= MASK_VALUE
+    magnitude = max(abs(high), 0.0 if masked else abs(low))
+    extreme = 0 < magnitude < 1e-8 or 1e8 < magnitude < math.inf
+    unit = 2.0 ** max(round(math.log2(magnitude)), -1000) if extreme else 1.0
+    tensors = [candidate, eager] + ([] if golden is None else [golden])
+
+    def load(block: Block) -> list[Tensor]:
+        values = [_computable(tensor[block].to(device)) for tensor in tensors]
+        values = [
+            value.double() / unit if extreme else value if value.itemsize > 2 else value.float() for value in values
+        ]
+        if finite and not masked:
+            return values
+        skip = ~(values[0].isfinite() & values[1].isfinite())
+        if masked:
+            skip |= (values[1] == low / unit) & (values[0] == values[1])
+        return [value.masked_fill(skip, 0) for value in values]
+
+    def gatherer(*, slices: bool = True, quantile: bool = True, signed: bool = True) -> Gatherer:
+        return Gatherer(eager.shape, device, unit, slices=slices, quantile=quantile, signed=signed)
+
+    size, difference = gatherer(quantile=False, signed=False), gatherer(slices=False, signed=False)
+    error, noise = gatherer(), gatherer()
+    squares = []
+    for block in blocks(eager.shape, block_size(device)):
+        ours, theirs, *truth = values = load(block)
+        size.add(block, values[-1].to(torch.float32, copy=True))
+        difference.add(block, (ours - theirs).float())
+        squares.append(theirs.square().sum())
+        if truth:
+            error.add(block, (ours - truth[0]).float())
+            noise.add(block, (theirs - truth[0]).float())
+
+    def worst(spread: Spread, reference: int) -> tuple[int, ...]:
+        values = load(spread.worst_block)
+        distance = (values[0] - values[reference]).abs()
+        return position(int(distance.argmax()), distance.shape, spread.worst_block)
+
+    apart = difference.result()
+    off = None if golden is None else error.result()
+    return Measurement(
+        size=size.result(),
+        eager_rms=math.sqrt(float(torch.stack(squares).double().sum()) / eager.numel()) * unit,
+        difference=apart,
+        error=off,
+        noise=None if golden is None else noise.result(),
+        worst_difference=worst(apart, 1),
+        worst_error=worst(off, 2) if off else (),
+        constant=low == high,
+    )
+
+
+def _computable(part: Tensor) -> Tensor:
+    """FP8 tensors have no arithmetic of their own."""
+    return part.float() if part.is_floating_point() and part.itemsize == 1 else part

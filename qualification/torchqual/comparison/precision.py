@@ -1,0 +1,43 @@
+"""What rounding can explain at each working precision. docs/rule.md gives the calibration."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    eps: float
+    floor: float
+    """Units in the last place that the mean error may always have."""
+    bias_floor: float
+    ceiling: float
+    """Eager's relative RMS distance from golden, past which it is not rounding noise."""
+    direct: tuple[float, float, float]
+    """Without golden: mean, p99 and max of |candidate − eager|, over the output's RMS."""
+
+
+FLOAT64 = Precision("float64", 2**-52, 8, 8, 1e-9, (1e-11, 1e-10, 1e-9))
+FLOAT32 = Precision("float32", 2**-23, 8, 8, 1e-3, (2e-5, 1e-4, 1e-3))
+# Bare fp32 tensors do not say whether TF32 made them, so its noise is believed where eager shows it.
+FLOAT32_OR_TF32 = Precision("float32", 2**-23, 8, 8, 5e-3, (2e-4, 2.5e-3, 1e-2))
+TF32 = Precision("tf32", 2**-10, 1, 0.1, 1e-2, (5e-3, 2.5e-2, 0.1))
+FLOAT16 = Precision("float16", 2**-10, 1, 0.5, 0.1, (5e-3, 2.5e-2, 0.1))
+BFLOAT16 = Precision("bfloat16", 2**-7, 1, 0.5, 0.1, (0.05, 0.2, 0.6))
+FLOAT8 = Precision("float8", 2**-3, 0.5, 0.25, 0.1, (0.1, 0.5, 1.0))
+
+_BY_DTYPE = {torch.float64: FLOAT64, torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    return _BY_DTYPE.get(dtype, FLOAT8)
+
+
+def effective_precision(output: torch.dtype, working: Precision | torch.dtype | None) -> Precision:
+    """The coarser of the output's precision and the one it was computed in."""
+    own = precision_of(output)
+    if working is None:
+        return FLOAT32_OR_TF32 if own is FLOAT32 else own
+    working = precision_of(working) if isinstance(working, torch.dtype) else working
+    return working if working.eps > own.eps else own

@@ -1,0 +1,197 @@
+"""Statistics of one error tensor, gathered block by block so that memory does not grow with its size."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TILE = 4
+LEAST_SLICE = TILE * TILE  # smaller slices say no more than the maximum does
+MOST_SLICES = 2**20
+EXACT_P99 = 2**22
+# The top 16 bits of a float32 keep 7 of its mantissa, so a bin is at most 0.8% wide.
+BIN_SHIFT, BINS = 16, 2**15
+
+Block = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The worst slice of one family: along an axis, or among the tiles, rows or columns."""
+
+    value: float
+    where: str
+    size: int
+
+
+class _Patch(NamedTuple):
+    """A block's worst patch. It stays in tensors, so that a GPU is not waited for."""
+
+    mean: Tensor
+    index: Tensor
+    grid: torch.Size
+    block: Block
+    extent: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Spread:
+    count: int
+    mean: float
+    rms: float
+    max: float
+    bias: float
+    worst_block: Block
+    p99: float
+    """Rounded up where it is not exact; `p99_low` is rounded down."""
+    p99_low: float
+    slices: dict[str, Slice] = field(default_factory=dict)
+    slice_biases: dict[str, Slice] = field(default_factory=dict)
+    octaves: dict[int, int] = field(default_factory=dict)
+
+
+def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
+    """Index tuples that cover `shape` in pieces of about `limit` elements, and never cut a tile."""
+    steps, room = [], limit
+    for axis in reversed(range(len(shape))):
+        if axis == len(shape) - 1:
+            step = min(shape[axis], room // (TILE if len(shape) > 1 else 1))
+        else:
+            step = min(shape[axis], room)
+        if axis >= len(shape) - 2 and step < shape[axis]:
+            step = max(TILE, step - step % TILE)
+        steps.append(max(step, 1))
+        room //= steps[-1]
+    starts = [range(0, size, step) for size, step in zip(shape, reversed(steps), strict=True)]
+    for corner in itertools.product(*starts):
+        yield tuple(slice(start, start + step) for start, step in zip(corner, reversed(steps), strict=True))
+
+
+def position(flat_index: int, shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    """Where element `flat_index` of a block with this shape is in the whole tensor."""
+    index = []
+    for size, part in zip(reversed(shape), reversed(block), strict=True):
+        flat_index, offset = divmod(flat_index, size)
+        index.append(part.start + offset)
+    return tuple(reversed(index))
+
+
+class Gatherer:
+    """Takes float32 blocks of a signed error. `unit` undoes the scaling that keeps their squares in range."""
+
+    def __init__(
+        self, shape: Sequence[int], device: torch.device, unit: float, *, slices: bool, quantile: bool, signed: bool
+    ) -> None:
+        self.shape, self.count, self.unit = tuple(shape), math.prod(shape), unit
+        self.quantile, self.signed = quantile, signed
+        axes = [
+            axis
+            for axis, size in enumerate(shape)
+            if slices and 1 < size <= MOST_SLICES and self.count // size >= LEAST_SLICE
+        ]
+        self.sums = {axis: torch.zeros(shape[axis], dtype=torch.float64, device=device) for axis in axes}
+        self.signed_sums = {axis: torch.zeros_like(sums) for axis, sums in self.sums.items() if signed}
+        self.local = slices and len(shape) > 1
+        self.bins = torch.zeros(BINS if quantile else 0, dtype=torch.int64, device=device)
+        self.kept: list[Tensor] = []
+        self.totals: list[Tensor] = []
+        self.blocks: list[Block] = []
+        self.patches: dict[str, list[_Patch]] = {}
+
+    def add(self, block: Block, error: Tensor) -> None:
+        """Overwrites `error`."""
+        bias = self._add_slices(self.signed_sums, block, error) if self.signed else error.new_zeros(())
+        size = error.abs_()
+        total = self._add_slices(self.sums, block, size)
+        self.totals.append(torch.stack([total, size.square().sum(), size.amax(), bias]))
+        self.blocks.append(block)
+        if self.local:
+            self._add_patches(block, size)
+        if self.quantile:
+            flat = size.reshape(-1)
+            self.bins += torch.bincount(flat.view(torch.int32) >> BIN_SHIFT, minlength=BINS)
+            if self.count <= EXACT_P99:
+                self.kept.append(flat)
+
+    def _add_slices(self, sums: dict[int, Tensor], block: Block, values: Tensor) -> Tensor:
+        last = values.ndim - 1
+        rows = values.sum(-1) if sums else values
+        for axis, total in sums.items():
+            source = values if axis == last else rows
+            others = [other for other in range(source.ndim) if other != axis]
+            total[block[axis]] += source.sum(others) if others else source
+        return rows.sum()
+
+    def _add_patches(self, block: Block, size: Tensor) -> None:
+        """Keep this block's worst tile, and its worst single row and column of one plane."""
+        height, width = size.shape[-2:]
+        sums = {}
+        if min(height, width) >= TILE:
+            strips = size.unfold(-2, TILE, TILE).sum(-1)[..., : width // TILE * TILE]
+            sums["tile"] = sum((strips[..., k::TILE] for k in range(1, TILE)), strips[..., ::TILE]), (TILE, TILE)
+        if width >= LEAST_SLICE:
+            sums["row"] = size.sum(-1, keepdim=True), (1, width)
+        if height >= LEAST_SLICE:
+            sums["column"] = size.sum(-2, keepdim=True), (height, 1)
+        for family, (totals, extent) in sums.items():
+            total, index = totals.reshape(-1).max(0)
+            patch = _Patch(total / math.prod(extent), index, totals.shape, block, extent)
+            self.patches.setdefault(family, []).append(patch)
+
+    def result(self) -> Spread:
+        totals = torch.stack(self.totals).double()
+        size, squares, _, bias = (totals.sum(0) / self.count).tolist()
+        largest, worst = totals[:, 2].max(0)
+        low, high = self._p99(float(largest)) if self.quantile else (float(largest),) * 2
+        octaves = self.bins.view(-1, 128).sum(1).tolist() if self.quantile else []
+        shift = round(math.log2(self.unit)) - 127
+        return Spread(
+            count=self.count,
+            mean=size * self.unit,
+            rms=math.sqrt(squares) * self.unit,
+            max=float(largest) * self.unit,
+            bias=bias * self.unit,
+            worst_block=self.blocks[int(worst)],
+            p99=high * self.unit,
+            p99_low=low * self.unit,
+            slices=self._worst_slices(self.sums)
+            | {name: self._worst_patch(each) for name, each in self.patches.items()},
+            slice_biases=self._worst_slices(self.signed_sums),
+            octaves={exponent + shift: count for exponent, count in enumerate(octaves) if count and exponent},
+        )
+
+    def _p99(self, largest: float) -> tuple[float, float]:
+        rank = 0.99 * (self.count - 1)  # as numpy.quantile interpolates
+        ranks = [math.floor(rank), math.ceil(rank)]
+        if self.kept:
+            top = torch.cat(self.kept).topk(self.count - ranks[0]).values
+            below, above = float(top[-1]), float(top[ranks[0] - ranks[1] - 1])
+            exact = below if below == above else below + (above - below) * (rank - ranks[0])
+            return exact, exact
+        found = torch.searchsorted(self.bins.cumsum(0).cpu(), torch.tensor(ranks), right=True).int() << BIN_SHIFT
+        share = torch.tensor([1 - rank % 1, rank % 1], dtype=torch.float64)
+        low = found.view(torch.float32).double() @ share
+        high = torch.where(found > 0, found + (2**BIN_SHIFT - 1), 0).view(torch.float32).double() @ share
+        return float(low), min(largest, float(high))
+
+    def _worst_slices(self, sums: dict[int, Tensor]) -> dict[str, Slice]:
+        worst = {}
+        for axis, total in sums.items():
+            value, index = total.abs().max(0)
+            size = self.count // self.shape[axis]
+            where = ", ".join(str(int(index)) if other == axis else ":" for other in range(len(self.shape)))
+            worst[f"axis {axis}"] = Slice(float(value) / size * self.unit, f"[{where}]", size)
+        return worst
+
+    def _worst_patch(self, patches: list[_Patch]) -> Slice:
+        worst = patches[int(torch.stack([patch.mean for patch in patches]).argmax())]
+        *lead, row, column = position(int(worst.index), worst.grid, worst.block)
+        where = list(map(str, lead))
+        for at, part, extent in zip((row, column), worst.block[-2:], worst.extent, strict=True):
+            start = part.start + (at - part.start) * extent
+            where.append(f"{start}:{start + extent}" if extent > 1 else str(start))
+        return Slice(float(worst.mean) * self.unit, f"[{', '.join(where)}]", math.prod(worst.extent))

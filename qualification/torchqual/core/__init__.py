@@ -1,0 +1,1 @@
+"""Helpers that recipes and the harness share. No pytest here."""

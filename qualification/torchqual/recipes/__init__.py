@@ -1,0 +1,1 @@
+"""Production code: a service imports the same recipe that the suite qualified. No pytest here."""

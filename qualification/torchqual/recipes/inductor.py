@@ -1,0 +1,47 @@
+"""The `inductor` recipe: torch.compile on the target."""
+
+import functools
+from typing import Any
+
+import torch
+
+from torchqual import _torch_internals as internals
+from torchqual.core.target import Call, stand_in
+from torchqual.core.tree import map_tensors, tensors_in
+from torchqual.recipes.variant import Example, Variant
+
+
+def inductor(*, copy_outputs: bool = True, **compile_kwargs: Any) -> Variant:
+    """`torch.compile(target, **compile_kwargs)`.
+
+    CUDA graphs overwrite their outputs on the next call, so those are copied unless `copy_outputs` is false.
+    """
+    graphs = uses_cuda_graphs(compile_kwargs)
+
+    def build(model: Any, example: Example) -> Any:
+        def compiled(target: Call) -> Call:
+            function = torch.compile(target, **compile_kwargs)
+            copy = copy_outputs and (graphs or internals.cuda_graphs_by_default())
+            return copying_outputs(function) if copy else function
+
+        return stand_in(model, example.target, compiled)
+
+    return Variant(build, reuses_outputs=graphs and not copy_outputs, settings={"recipe": "inductor", **compile_kwargs})
+
+
+def uses_cuda_graphs(compile_kwargs: dict[str, Any]) -> bool:
+    return bool(
+        compile_kwargs.get("mode") in ("reduce-overhead", "max-autotune")
+        or compile_kwargs.get("backend") == "cudagraphs"
+        or (compile_kwargs.get("options") or {}).get("triton.cudagraphs")
+    )
+
+
+def copying_outputs(function: Call) -> Call:
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        given = {id(tensor) for tensor in tensors_in((args, kwargs)).values()}
+        return map_tensors(lambda out: out.clone() if out.is_cuda and id(out) not in given else out, result)
+
+    return call

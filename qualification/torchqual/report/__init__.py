@@ -1,0 +1,1 @@
+"""Records of a run, and their views. No torch here."""
