@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchqual.recipes.gate import GateError, startup_gate
     from torchqual.recipes.handle import Package
     from torchqual.recipes.inductor import inductor
+    from torchqual.recipes.regions import regions
     from torchqual.recipes.variant import Example, Hardware, Lossy, Variant, capture
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ _HOMES = {
     "compare": "comparison",
     "inductor": "recipes.inductor",
     "package": "recipes.aoti",
+    "regions": "recipes.regions",
     "startup_gate": "recipes.gate",
 }
 
@@ -50,6 +52,7 @@ __all__ = [
     "compare",
     "inductor",
     "package",
+    "regions",
     "startup_gate",
 ]
 

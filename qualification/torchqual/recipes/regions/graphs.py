@@ -1,0 +1,94 @@
+"""The graphs that the regions of one class share.
+
+Each graph has a code object of its own, and so a dynamo cache of its own. That lets a recomputation ask for the very
+graph that its forward ran, where a shared cache would give the last one used; and it lets us count graphs against
+a limit without touching torch's.
+"""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from torchqual import _torch_internals_training as internals
+from torchqual.recipes.regions.plan import Plan
+
+Call = Callable[..., Any]
+
+log = logging.getLogger("torchqual.regions")
+_numbers = itertools.count()
+_tracing = threading.RLock()
+
+
+class RecompileLimitError(RuntimeError):
+    """No graph fits a call, and no other may be compiled."""
+
+
+class NoGraph(Exception):
+    """Raised before any of the user's code has run, so that the call can still be made eagerly."""
+
+
+def _enter(forward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    return (forward(*args, **kwargs),)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.function = FunctionType(_enter.__code__.replace(co_name=f"region_{next(_numbers)}"), globals())
+        self.run = internals.without_compiling(self.function)
+        """Gives the result in a 1-tuple, or None if the guards do not hold."""
+
+
+class Graphs:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._graphs: list[Graph] = []
+        self._warned = False
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def call(self, first: Graph | None, *call: Any) -> tuple[Graph, Any]:
+        """Run `(forward, args, kwargs)` on `first` if that fits, else on the oldest graph that does, or a new one."""
+        tried = [first, *self._graphs] if first else [*self._graphs]
+        for graph in tried:
+            if result := graph.run(*call):
+                return graph, result[0]
+        with _tracing:
+            if any(graph not in tried for graph in self._graphs):  # another thread has compiled meanwhile
+                return self.call(first, *call)
+            return self._compile(*call)
+
+    def _compile(self, forward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Graph, Any]:
+        # torch.compiler.reset() empties graphs; those no longer count.
+        self._graphs = [graph for graph in self._graphs if internals.has_graph(graph.function)]
+        limit = self._plan.recompile_limit or internals.default_recompile_limit()
+        if len(self._graphs) >= limit:
+            guard = internals.failed_guard(
+                self._graphs[-1].function, {"forward": forward, "args": args, "kwargs": kwargs}
+            )
+            raise NoGraph(f"the recompile limit of {limit} is reached, and the newest graph needs {guard}")
+        graph = Graph()
+        try:
+            with internals.tracing_settings(self._plan.dynamic):
+                result = torch.compile(graph.function, **self._plan.compile_kwargs)(forward, args, kwargs)
+        finally:
+            if internals.has_graph(graph.function):  # also where the first run raised, as an early stop does
+                self._graphs.append(graph)
+        if result is None:
+            raise NoGraph("torch.compile is switched off, by a stance, a dispatch mode or the environment")
+        return graph, result[0]
+
+    def report_fallback(self, region: str, reason: NoGraph) -> None:
+        log.log(logging.INFO if self._warned else logging.WARNING, "%s runs eagerly: %s", region, str(reason))
+        self._warned = True
+
+    def clear(self) -> None:
+        while self._graphs:
+            internals.drop_graph(self._graphs.pop().function)

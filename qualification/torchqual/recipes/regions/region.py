@@ -1,0 +1,124 @@
+"""The forward that stands in for one region's own."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from torchqual import _torch_internals_training as internals
+from torchqual.core.errors import first_line
+from torchqual.recipes.inductor import copying_outputs
+from torchqual.recipes.regions.bookkeeping import Bookkeeping
+from torchqual.recipes.regions.diagnostics import Diagnostics, Event
+from torchqual.recipes.regions.graphs import Graph, Graphs, NoGraph, RecompileLimitError
+from torchqual.recipes.regions.plan import Plan
+
+
+@dataclass
+class Visit:
+    """A region's calls within one checkpoint: the graph that each ran on, or None for eager."""
+
+    graphs: list[Graph | None] = field(default_factory=list)
+    replayed: WeakKeyDictionary[Any, int] = field(default_factory=WeakKeyDictionary)
+
+    def replay(self, recomputation: Any) -> Graph | None:
+        position = self.replayed.get(recomputation, 0)
+        self.replayed[recomputation] = position + 1
+        # A forward that ran before the regions were installed left no record, and was eager.
+        return self.graphs[position] if position < len(self.graphs) else None
+
+
+class Region:
+    def __init__(
+        self, name: str, module: nn.Module, plan: Plan, graphs: Graphs, diagnostics: Diagnostics, handle: Any
+    ) -> None:
+        self.name, self.plan, self.handle = name, plan, handle
+        self.closed = False
+        self.__signature__ = inspect.signature(module.forward)
+        self._forward, self._graphs, self._diagnostics = module.forward, graphs, diagnostics
+        self._bookkeeping = Bookkeeping(name, module, plan.bookkeeping)
+        self._visits: WeakKeyDictionary[Any, Visit] = WeakKeyDictionary()
+
+    # Disabled, so that a later torch.compile of the whole model cannot trace the counting.
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.closed:  # someone wrapped this forward, and still calls it
+            return self._forward(*args, **kwargs)
+        checkpoint, recomputation = internals.current_checkpoint()
+        phase = "recompute" if recomputation or internals.in_backward() else "forward"
+        event = Event(self.name, phase, torch.is_grad_enabled(), "attempted")
+        self._diagnostics.record(event)
+        try:
+            if event.grad:
+                visit = self._visits.setdefault(checkpoint, Visit()) if checkpoint else Visit()
+                result = self._with_gradients(event, visit, recomputation, args, kwargs)
+            else:
+                result = self._forward(*args, **kwargs)
+        except BaseException as error:
+            self._record_error(event, error)
+            raise
+        self._diagnostics.record(event._replace(outcome="returned"))
+        return result
+
+    def _with_gradients(
+        self, event: Event, visit: Visit, recomputation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # Compiled and eager forwards save different tensors, so a recomputation must do as its forward did.
+        graph = visit.replay(recomputation) if recomputation else None
+        if graph or not recomputation:
+            try:
+                with self._bookkeeping.swapped(args, kwargs) as arguments:
+                    graph, result = self._graphs.call(graph, self._forward, *arguments)
+            except NoGraph as reason:
+                self._allow_fallback(reason, recomputation)
+            else:
+                if not recomputation:
+                    visit.graphs.append(graph)
+                return copying_outputs(lambda *_: result)(args, kwargs) if self.plan.cuda_graphs else result
+            visit.graphs.append(None)
+        self._diagnostics.record(event._replace(outcome="fallback"))
+        return self._forward(*args, **kwargs)
+
+    def _allow_fallback(self, reason: NoGraph, recomputation: Any) -> None:
+        if recomputation:
+            raise RecompileLimitError(
+                f"{self.name} ran compiled, so it cannot be recomputed eagerly, but {reason}. "
+                "Something that it reads changed after the forward; if that is a log, name it in bookkeeping="
+            ) from None
+        if self.plan.on_limit == "raise":
+            raise RecompileLimitError(
+                f"{self.name}: {reason}. Name what varies in dynamic= or bookkeeping=, "
+                "raise recompile_limit, or set on_limit='eager'"
+            ) from None
+        self._graphs.report_fallback(self.name, reason)
+
+    def _record_error(self, event: Event, error: BaseException) -> None:
+        if internals.is_early_stop(error):
+            self._diagnostics.record(event._replace(outcome="early_stop"))
+            return
+        try:
+            self._diagnostics.record(event._replace(outcome="failed"))
+        except Exception as second:
+            error.add_note(f"on_event also failed: {first_line(second)}")
+
+    def close(self) -> None:
+        self.closed = True
+        for checkpoint, visit in list(self._visits.items()):
+            if any(visit.graphs):
+                internals.replace_recomputation(checkpoint, _closed_too_early)
+        self._visits.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, such as an average of its weights, gets the plain forward bound to itself."""
+        return _identity, (self._forward,)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _closed_too_early(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("the regions were closed between a compiled forward and its backward; close them afterwards")
