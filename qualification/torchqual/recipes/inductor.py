@@ -8,6 +8,7 @@ import torch
 from torchqual import _torch_internals as internals
 from torchqual.core.target import Call, stand_in
 from torchqual.core.tree import map_tensors, tensors_in
+from torchqual.recipes.autotune import reuse_autotuning
 from torchqual.recipes.variant import Example, Variant
 
 
@@ -19,6 +20,8 @@ def inductor(*, copy_outputs: bool = True, **compile_kwargs: Any) -> Variant:
     graphs = uses_cuda_graphs(compile_kwargs)
 
     def build(model: Any, example: Example) -> Any:
+        reuse_autotuning()
+
         def compiled(target: Call) -> Call:
             function = torch.compile(target, **compile_kwargs)
             copy = copy_outputs and (graphs or internals.cuda_graphs_by_default())

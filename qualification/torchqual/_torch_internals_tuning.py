@@ -1,0 +1,130 @@
+"""The private torch names behind the autotune repair and the video recipes. Holds for torch 2.11 to 2.13.
+
+Imports are inside the functions, because importing dynamo takes seconds.
+"""
+
+import copy
+import inspect
+import os
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Call = Callable[..., Any]
+
+KNOWN_VERSIONS = ((2, 11), (2, 12), (2, 13))
+
+# Autotuning. A "kernel" is a CachingAutotuner; a "launcher" is one of its configs, compiled and loaded.
+
+CHOOSE, DESCEND = "autotune_to_one_config", "_coordinate_descent_tuning"
+"""The two methods of a kernel that time it."""
+
+
+def autotuner_class() -> Any:
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    return CachingAutotuner
+
+
+def tuning_record(kernel: Any) -> Any:
+    """Where this kernel's result is kept in the cache folder now in use, or None with caches off."""
+    from torch._inductor.codecache import get_path
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
+    from torch._inductor.runtime.triton_heuristics import hash_configs
+
+    if kernel.filename is None or kernel.inductor_meta.get("force_disable_caches"):
+        return None
+    source = Path(kernel.filename)
+    # A restored kernel remembers the absolute path that it had on the machine that compiled it.
+    if source.parent.name == source.stem[1:3]:
+        source = Path(get_path(source.stem, "py")[2])
+    # The hook was made for the fresh kernel's candidates, and is pickled with the kernel. There is none where the
+    # second candidate appeared only after compiling.
+    candidates = getattr(getattr(kernel.save_cache_hook, "__self__", None), "configs_hash", None)
+    candidates = candidates or hash_configs([launcher.config for launcher in kernel.launchers])
+    return AutotuneCache.create(kernel.inductor_meta, str(source), candidates)
+
+
+def read_record(record: Any) -> dict[str, Any] | None:
+    """The stored result, if it is readable and was chosen among the same candidates."""
+    try:
+        stored = record._read()
+    except (OSError, ValueError, AssertionError):
+        return None
+    return stored if stored and stored.get("configs_hash") == record.configs_hash else None
+
+
+def launcher_for(kernel: Any, stored: dict[str, Any]) -> Any:
+    """The launcher for a stored result, compiled if need be. None if the result does not describe this kernel."""
+    for launcher in kernel.launchers:
+        if all(name in stored and stored[name] == value for name, value in _fields(launcher.config).items()):
+            return launcher
+    config = copy.deepcopy(kernel.launchers[0].config)
+    # Only Inductor's own kernels are searched beyond their candidates.
+    if kernel.custom_kernel or not _fields(config).keys() <= stored.keys():
+        return None
+    config.kwargs = {name: stored[name] for name in config.kwargs}
+    config.num_warps, config.num_stages = stored["num_warps"], stored["num_stages"]
+    if kernel.fn.fn is None:  # dropped when the kernel was pickled
+        kernel.fn = kernel._reload_kernel().fn
+    with kernel.lock:
+        return kernel._precompile_config(config).make_launcher()
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+
+
+def use_workers_assembler() -> str | None:
+    """Select the ptxas that Inductor's compile workers select. Returns its path, or None for Triton's own."""
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    _set_triton_ptxas_path()
+    # Triton remembers the first version that it saw, and puts that in its cache keys.
+    version = getattr(sys.modules.get("triton.backends.nvidia.compiler"), "get_ptxas_version", None)
+    if version is not None and hasattr(version, "cache_clear"):
+        version.cache_clear()
+    return os.environ.get("TRITON_PTXAS_PATH")
+
+
+# Dynamo
+
+
+def uncompiled(target: Any) -> Any:
+    """The module, method or function underneath any number of torch.compile calls."""
+    from torch._dynamo import OptimizedModule
+
+    if isinstance(target, OptimizedModule):
+        return uncompiled(target._orig_mod)
+    if inspect.ismethod(target):
+        function = uncompiled(target.__func__)
+        return target if function is target.__func__ else types.MethodType(function, target.__self__)
+    # functools.wraps copies these attributes to wrappers that are not compiled; the id tells them apart.
+    own = getattr(target, "_torchdynamo_wrapper_id", id(target)) == id(target)
+    if own and hasattr(target, "_torchdynamo_orig_callable") and not getattr(target, "_torchdynamo_disable", False):
+        return uncompiled(target._torchdynamo_orig_callable)
+    return target
+
+
+def prefer_dynamic(tensor: torch.Tensor, axes: tuple[int, ...]) -> None:
+    """Give each axis a symbol of its own, even where two have the same size."""
+    for axis in axes:
+        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def graphs_compiled() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def never_falling_back() -> Any:
+    """A context with room for many graphs a function, in which dynamo raises where it would go on eagerly."""
+    from torch._dynamo import config
+
+    limit = max(config.recompile_limit, config.accumulated_recompile_limit)
+    return config.patch(recompile_limit=limit, fail_on_recompile_limit_hit=True, suppress_errors=False)
