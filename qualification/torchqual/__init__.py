@@ -10,10 +10,13 @@ if TYPE_CHECKING:
     from torchqual.checks.qualification import Qualification
     from torchqual.comparison import Bounds, Comparison, compare
     from torchqual.recipes.aoti import aoti, package
+    from torchqual.recipes.autotune import reuse_autotuning
     from torchqual.recipes.gate import GateError, startup_gate
     from torchqual.recipes.handle import Package
     from torchqual.recipes.inductor import inductor
     from torchqual.recipes.regions import regions
+    from torchqual.recipes.vae3d import set_up_vae, vae3d
+    from torchqual.recipes.vae3d_warm_up import warm_up_vae
     from torchqual.recipes.variant import Example, Hardware, Lossy, Variant, capture
 
 __version__ = "0.1.0"
@@ -34,7 +37,11 @@ _HOMES = {
     "inductor": "recipes.inductor",
     "package": "recipes.aoti",
     "regions": "recipes.regions",
+    "reuse_autotuning": "recipes.autotune",
+    "set_up_vae": "recipes.vae3d",
     "startup_gate": "recipes.gate",
+    "vae3d": "recipes.vae3d",
+    "warm_up_vae": "recipes.vae3d_warm_up",
 }
 
 __all__ = [
@@ -53,7 +60,11 @@ __all__ = [
     "inductor",
     "package",
     "regions",
+    "reuse_autotuning",
+    "set_up_vae",
     "startup_gate",
+    "vae3d",
+    "warm_up_vae",
 ]
 
 
