@@ -4,6 +4,7 @@ Imports are inside the functions, because importing dynamo takes seconds.
 """
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -34,7 +35,9 @@ def inductor_fingerprint() -> str:
     from torch._inductor import config
     from torch._inductor.codecache import torch_key
 
-    return repr((torch_key().hex(), sorted(config.save_config_portable().items())))
+    settings = config.save_config_portable()
+    settings.pop("aot_inductor.metadata", None)  # every package build writes to it
+    return repr((torch_key().hex(), sorted(settings.items())))
 
 
 def cuda_graphs_by_default() -> bool:
@@ -55,7 +58,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def writes_in_place(operator: Any) -> bool:
-    return bool(getattr(getattr(operator, "_schema", None), "is_mutable", False))
+    return bool(operator._schema.is_mutable)
 
 
 # AOTInductor
@@ -72,6 +75,33 @@ def load_package(path: Path, device_index: int = -1) -> Any:
     return torch._inductor.aoti_load_package(str(path), device_index=device_index)
 
 
+def result_layout(loaded: Any) -> Any:
+    return pytree.treespec_loads(loaded.loader.get_call_spec()[1])
+
+
+def run_package(loaded: Any, tensors: list[torch.Tensor], layout: Any) -> Any:
+    """Like calling `loaded`, without parsing its call specification each time."""
+    return pytree.tree_unflatten(loaded.loader.boxed_run(list(tensors)), layout)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for a tensor and its views, also for the fake tensors of a traced graph."""
+    return tensor.untyped_storage()._cdata
+
+
+def written_storages(program: Any) -> set[int]:
+    """The `storage_key` of everything that an exported program changes in place."""
+    written = set()
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if hasattr(module, "graph") else ():
+            for index, parameter in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
+                if parameter.alias_info and parameter.alias_info.is_write:
+                    given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name)
+                    values = [source.meta.get("val") for source in pytree.tree_leaves(given) if source is not None]
+                    written |= {storage_key(value) for value in values if isinstance(value, torch.Tensor)}
+    return written
+
+
 def is_pytree_node(kind: type) -> bool:
     return kind in pytree.SUPPORTED_NODES
 
@@ -79,11 +109,20 @@ def is_pytree_node(kind: type) -> bool:
 # Watching calls
 
 
+def compiler_imported() -> bool:
+    """If not, nothing in this process can have been compiled."""
+    return "torch._dynamo" in sys.modules or "torch._inductor" in sys.modules
+
+
+def is_compiled_function(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
+
+
 def compiled_entry(module: Any) -> str | None:
     """The attribute through which a torch.compile'd module is entered, or None for any other object."""
-    from torch._dynamo import OptimizedModule
-
-    if isinstance(module, OptimizedModule):
+    if not compiler_imported():
+        return None
+    if isinstance(module, torch._dynamo.OptimizedModule):
         return "forward"
     return "_compiled_call_impl" if getattr(module, "_compiled_call_impl", None) else None
 
@@ -207,6 +246,20 @@ def watch_kernel_timing(around: Callable[[Call], Call]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def watch_package_builds(around: Callable[[Call], Call]) -> Iterator[None]:
+    from torch._inductor.codecache import AotCodeCompiler
+
+    with patch.object(AotCodeCompiler, "compile", staticmethod(around(AotCodeCompiler.compile))):
+        yield
+
+
+def allocations(profile: Any) -> list[int]:
+    """Bytes allocated, or if negative freed, in order, during a profile with `profile_memory`."""
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def operator_spans(profile: Any) -> list[tuple[str, int, int]]:
     """Name, start and end of each event of a finished autograd profile, without its slow Python parsing."""
     return [(event.name(), event.start_ns(), event.end_ns()) for event in profile.kineto_results.events()]
@@ -217,6 +270,10 @@ def operator_spans(profile: Any) -> list[tuple[str, int, int]]:
 
 def reset_compiler() -> None:
     torch._dynamo.reset()
+
+
+def recompile_limit(limit: int) -> Any:
+    return torch._dynamo.config.patch(recompile_limit=limit)
 
 
 def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str | None, str | None] | None:

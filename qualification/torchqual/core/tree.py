@@ -11,7 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchqual.core.errors import DeclarationError
+
 MAX_DEPTH = 64
+MAX_CALLS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +76,18 @@ def plain_tensor(tensor: Tensor) -> Tensor:
 
 def has_storage(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.numel() > 0
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether the stretches of memory that two tensors span have a byte in common."""
+    if not (has_storage(one) and has_storage(other)) or one.device != other.device:
+        return False
+
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    return one.data_ptr() < end(other) and other.data_ptr() < end(one)
 
 
 def clone(tree: Any) -> Any:
@@ -181,3 +196,22 @@ def _plain(node: Any) -> Any:
 
 def _kind(node: Any) -> str:
     return type(node).__name__.removeprefix("immutable_")  # torch.fx's stand-ins for list and dict
+
+
+def as_calls(inputs: Any) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """Declared inputs as (args, kwargs), one pair a call."""
+    form = "give a list with one entry a call: a tuple of arguments, a dict of keyword arguments, or one tensor"
+    if isinstance(inputs, Tensor | Mapping | str) or not isinstance(inputs, Iterable):
+        raise DeclarationError(f"`inputs` gave a {type(inputs).__name__}; {form}")
+    calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+    for entry in inputs:
+        if len(calls) == MAX_CALLS:
+            raise DeclarationError(f"`inputs` gave more than {MAX_CALLS} calls; take a sample of them")
+        if isinstance(entry, list):
+            raise DeclarationError(f"input {len(calls) + 1} is a list, which could be one argument or several; {form}")
+        calls.append(
+            ((), dict(entry)) if isinstance(entry, Mapping) else (entry if type(entry) is tuple else (entry,), {})
+        )
+    if not calls:
+        raise DeclarationError(f"`inputs` gave no inputs, so nothing could be proved; {form}")
+    return calls

@@ -1,0 +1,75 @@
+"""Child Python processes that may crash or hang at no cost to the caller."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+
+def run_module(
+    module: str,
+    argument: Path,
+    log: Path,
+    *,
+    timeout: float | None,
+    environment: Mapping[str, str] | None = None,
+    cancel: threading.Event | None = None,
+    cwd: str | None = None,
+) -> str | None:
+    """Run `python -m module argument` with this process's import path. Returns how it went wrong, or None."""
+    python = [sys.executable, "-P"]
+    supervisor = Path(__file__).with_name("supervisor.py")
+    command = [
+        *python,
+        str(supervisor),
+        str(os.getpid()),
+        *python,
+        "-u",
+        "-X",
+        "faulthandler",
+        "-m",
+        module,
+        str(argument),
+    ]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **(environment or {})}
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=variables,
+            cwd=cwd,
+            start_new_session=True,
+        )
+    started = time.monotonic()
+    try:
+        while process.poll() is None:
+            if timeout is not None and time.monotonic() - started > timeout:
+                return f"timed out after {timeout:g} s"
+            if cancel and cancel.is_set():
+                return "was cancelled"
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
+    finally:
+        process.terminate()
+        process.wait()
+    return _describe(process.returncode)
+
+
+def log_tail(log: Path, lines: int = 60) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 32_000))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+
+
+def _describe(status: int) -> str | None:
+    if status - 128 in set(signal.Signals):
+        name = signal.Signals(status - 128).name
+        return f"was killed by {name}" + (", as when the machine runs out of memory" if name == "SIGKILL" else "")
+    return f"exited with status {status}" if status else None

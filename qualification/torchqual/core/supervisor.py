@@ -1,0 +1,37 @@
+"""`supervisor.py PARENT COMMAND...`: run the command, and leave none of its descendants behind.
+
+A process of its own, so that it acts even when the command is stuck in native code or the parent was killed.
+"""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(parent: int, command: list[str]) -> int:
+    # Orphans, daemons included, now become our children, where we can find them.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    child = subprocess.Popen(command)
+    while child.poll() is None and os.getppid() == parent and not stop.wait(0.02):
+        pass
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)
+    status = -signal.SIGKILL if child.returncode is None else child.returncode
+    return 128 - status if status < 0 else status
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,198 @@
+"""The `aoti` and `package` recipes: AOTInductor packages."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import os
+import platform
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+import torchqual
+from torchqual import _torch_internals as internals
+from torchqual._torch_internals import pytree
+from torchqual.core.hashing import hash_text, hash_tree
+from torchqual.core.runtime import read_settings
+from torchqual.core.target import Call, as_model, locate, modules_of, stand_in
+from torchqual.recipes import archive
+from torchqual.recipes.contract import Contract, laid_out, memory_order
+from torchqual.recipes.handle import Package, register_result_type
+from torchqual.recipes.variant import Example, Variant
+from torchqual.recipes.weights import hollow_copy
+
+StrPath = str | os.PathLike[str]
+
+
+def aoti(
+    dynamic_shapes: Any = None, options: Mapping[str, Any] | None = None, *, path: StrPath | None = None
+) -> Variant:
+    """Export the target on the example call, and compile it to one `.pt2` with every constant inside.
+
+    `dynamic_shapes` is as for `torch.export.export`, and `options` are Inductor settings. The package is kept in the
+    compile cache; `path` names a file to copy it to.
+    """
+
+    def build(model: Any, example: Example) -> Any:
+        built = remembered(example, lambda: _copy(build_package(model, example, dynamic_shapes, options), path))
+        return packaged(model, example.target, Package(built))
+
+    settings = {"recipe": "aoti", "dynamic_shapes": dynamic_shapes, **(options or {})}
+    return Variant(build, settings=settings, dynamic=dynamic_shapes is not None)
+
+
+def package(path: StrPath) -> Variant:
+    """The very `.pt2` at `path`, in place of the target."""
+
+    def build(model: Any, example: Example) -> Any:
+        return packaged(model, example.target, Package(path))
+
+    return Variant(build, settings={"recipe": "package", "path": os.fspath(path)}, dynamic=True)
+
+
+def packaged(model: Any, target: str, handle: Call) -> Any:
+    """A stand-in whose target is `handle`. Where that is all of `forward`, it pickles without the eager weights."""
+    twin = stand_in(model, target, lambda method: signed_as(handle, method))
+    if target == "forward":
+        vars(twin)["__reduce_ex__"] = functools.partial(_reduce_hollow, weakref.ref(twin))
+    return twin
+
+
+def signed_as(handle: Any, method: Call) -> Any:
+    """Pipelines such as `generate` read the target's signature to decide what to pass."""
+    handle.__signature__ = inspect.signature(method)
+    return handle
+
+
+def _reduce_hollow(twin: "weakref.ref[Any]", protocol: int) -> Any:
+    hollow = hollow_copy(twin())  # type: ignore[arg-type]
+    del vars(hollow)["__reduce_ex__"]
+    return hollow.__reduce_ex__(protocol)
+
+
+def remembered(example: Example, build: Callable[[], Path]) -> Path:
+    """The package that an earlier process of this run built at this point, or else `build()`."""
+    if example.store is None:
+        return build()
+    slot = example.store.next_slot()
+    if not slot.exists():
+        slot.write_bytes(os.fsencode(build()))
+    return Path(os.fsdecode(slot.read_bytes()))
+
+
+def build_package(
+    model: Any,
+    example: Example,
+    dynamic_shapes: Any = None,
+    options: Mapping[str, Any] | None = None,
+    folder: Path | None = None,
+) -> Path:
+    """The path of the package for this graph, these weights and options, this torch and this device.
+
+    It is compiled only if `folder` (by default in Inductor's cache) does not hold it yet.
+    """
+    options = dict(options or {})
+    call = _Exported(as_model(model, example.target), example)
+    # Each tensor gets memory of its own: export would take one tensor passed twice for one input.
+    args, kwargs = pytree.tree_map_only(
+        Tensor, lambda tensor: laid_out(tensor, memory_order(tensor)).detach().clone(), (example.args, example.kwargs)
+    )
+    with torch.no_grad():
+        program = torch.export.export(call, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    description = {"contract": Contract.of(program, call.forward).to_json(), "result_types": call.result_types()}
+    folder = folder or internals.cache_folder() / "torchqual"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{_key(program, description, options, example.device)[:32]}.pt2"
+    with FileLock(path.with_suffix(".lock")):
+        if not _is_whole(path):
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
+                raw, finished = Path(scratch, "model.pt2"), Path(scratch, "finished.pt2")
+                # torch writes into this setting, which must not be the global one.
+                internals.compile_package(program, raw, {"aot_inductor.metadata": {}} | copy.deepcopy(options))
+                archive.finish(raw, finished, description)
+                finished.replace(path)
+    return path
+
+
+class _Exported(nn.Module):
+    """Presents any method as the `forward` that export wants."""
+
+    def __init__(self, model: Any, example: Example) -> None:
+        super().__init__()
+        owner, name = locate(model, example.target)
+        for prefix, module in modules_of(owner).items():
+            self.add_module(prefix.rstrip(".") or "model", module)
+        method, kinds = getattr(owner, name), set()
+
+        @functools.wraps(method, updated=())
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with torch.autocast(example.device.type, example.autocast) if example.autocast else nullcontext():
+                result = method(*args, **kwargs)
+            kinds.update(_register_dataclasses(result))
+            return result
+
+        self.forward = forward
+        self.result_types = lambda: sorted(name for name in kinds if "<locals>" not in name)
+
+
+def _register_dataclasses(result: Any) -> list[str]:
+    """Make the dataclasses in a result known to torch, and name them so that a loading process can do the same."""
+    names = []
+    for leaf in pytree.tree_leaves(result, is_leaf=dataclasses.is_dataclass):
+        if dataclasses.is_dataclass(leaf):
+            register_result_type(type(leaf))
+            names.append(f"{type(leaf).__module__}:{type(leaf).__qualname__}")
+            names += _register_dataclasses([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+    return names
+
+
+def _key(program: ExportedProgram, description: dict[str, Any], options: dict[str, Any], device: torch.device) -> str:
+    graphs = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    operators = [node.target for graph in graphs for node in graph.graph.nodes]
+    # The source of a user's own kernel is not in the graph, so a change to it could not be seen.
+    opaque = any(
+        getattr(operator, "namespace", "aten") not in ("aten", "prims", "higher_order") or "triton" in str(operator)
+        for operator in operators
+    )
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    facts = [
+        [graph.code for graph in graphs],
+        str(program.call_spec.out_spec),
+        hash_tree({**program.state_dict, **program.constants}),
+        [tensor.stride() for tensor in program.state_dict.values()],
+        description,
+        sorted(options.items()),
+        internals.inductor_fingerprint(),
+        read_settings(),
+        (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()),
+        torchqual.__version__,
+        uuid.uuid4() if opaque else None,
+    ]
+    return hash_text(repr(facts))
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return archive.inspect_package(path)[1] is not None
+    except archive.PackageError:
+        return False
+
+
+def _copy(built: Path, path: StrPath | None) -> Path:
+    if path is None:
+        return built
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        return Path(shutil.copy(built, scratch)).replace(path)
