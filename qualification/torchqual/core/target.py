@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -68,7 +69,8 @@ def stand_in(model: Any, target: str, replace: Callable[[Call], Call]) -> Any:
 
 def shallow_copy(model: Any) -> Any:
     """Same class, children and tensors, but attributes and hooks of its own."""
-    twin = object.__new__(type(model))
+    base: Any = SimpleNamespace if isinstance(model, SimpleNamespace) else object
+    twin = base.__new__(type(model))
     registries = vars(nn.Module()) if isinstance(model, nn.Module) else {}
     vars(twin).update({name: copy.copy(value) if name in registries else value for name, value in vars(model).items()})
     return twin
