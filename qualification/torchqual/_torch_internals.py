@@ -214,6 +214,7 @@ def watch_fallbacks(heard: Callable[[str], None]) -> Iterator[None]:
     with (
         _listen(frames, logging.WARNING, "hit config.", limit),
         _listen(frames, logging.WARNING, "WON'T CONVERT", suppressed),
+        _listen("torchqual.regions", logging.INFO, "runs eagerly", heard),
     ):
         yield
 
