@@ -116,6 +116,8 @@ def tracing_settings(dynamic_fields: Sequence[str]) -> Iterator[None]:
         compiler.patch(dynamic_sources=",".join(filter(None, [compiler.dynamic_sources, *patterns]))),
         # Blocks share graphs, so what tells two blocks apart must be guarded under FSDP too.
         torch._dynamo.config.patch(skip_fsdp_guards=False, suppress_errors=False),
+        # A symbolic float can go stale on a cache hit, and one in a norm's epsilon gets the region traced twice.
+        torch._dynamo.config.patch(specialize_float=True),
         # Sizes that are equal in the first sample by chance would be assumed equal for good.
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchqual.core.errors import DeclarationError
+from torchqual.recipes.autotune import reuse_autotuning
 from torchqual.recipes.regions.diagnostics import Diagnostics
 from torchqual.recipes.regions.graphs import Graphs
 from torchqual.recipes.regions.patches import Patches
@@ -23,6 +24,8 @@ class RegionHandle(Patches):
             Region(name, module, plan, self._graphs[type(module)], self.diagnostics, self)
             for name, module in modules.items()
         ]
+        if plan.backend == "inductor":
+            reuse_autotuning()
         super().__init__(
             (module, "forward", region) for module, region in zip(modules.values(), self._regions, strict=True)
         )
