@@ -9,8 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchqual.checks.qualification import Qualification
     from torchqual.comparison import Bounds, Comparison, compare
-    from torchqual.recipes.aoti import aoti, package
+    from torchqual.harness.space import Sweep
+    from torchqual.recipes.aoti import TUNED, aoti, package
     from torchqual.recipes.autotune import reuse_autotuning
+    from torchqual.recipes.bucket_shapes import Bucket, orientations
+    from torchqual.recipes.buckets import buckets
+    from torchqual.recipes.dispatcher import Dispatcher
+    from torchqual.recipes.fp8 import fp8, quantize_fp8
     from torchqual.recipes.gate import GateError, startup_gate
     from torchqual.recipes.handle import Package
     from torchqual.recipes.inductor import inductor
@@ -23,19 +28,27 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Bounds": "comparison",
+    "Bucket": "recipes.bucket_shapes",
     "Comparison": "comparison",
+    "Dispatcher": "recipes.dispatcher",
     "Example": "recipes.variant",
     "GateError": "recipes.gate",
     "Hardware": "recipes.variant",
     "Lossy": "recipes.variant",
     "Package": "recipes.handle",
     "Qualification": "checks.qualification",
+    "TUNED": "recipes.aoti",
+    "Sweep": "harness.space",
     "Variant": "recipes.variant",
     "aoti": "recipes.aoti",
+    "buckets": "recipes.buckets",
     "capture": "recipes.variant",
     "compare": "comparison",
+    "fp8": "recipes.fp8",
     "inductor": "recipes.inductor",
+    "orientations": "recipes.bucket_shapes",
     "package": "recipes.aoti",
+    "quantize_fp8": "recipes.fp8",
     "regions": "recipes.regions",
     "reuse_autotuning": "recipes.autotune",
     "set_up_vae": "recipes.vae3d",
@@ -45,20 +58,28 @@ _HOMES = {
 }
 
 __all__ = [
+    "TUNED",
     "Bounds",
+    "Bucket",
     "Comparison",
+    "Dispatcher",
     "Example",
     "GateError",
     "Hardware",
     "Lossy",
     "Package",
     "Qualification",
+    "Sweep",
     "Variant",
     "aoti",
+    "buckets",
     "capture",
     "compare",
+    "fp8",
     "inductor",
+    "orientations",
     "package",
+    "quantize_fp8",
     "regions",
     "reuse_autotuning",
     "set_up_vae",

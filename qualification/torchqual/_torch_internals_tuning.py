@@ -91,6 +91,41 @@ def use_workers_assembler() -> str | None:
     return os.environ.get("TRITON_PTXAS_PATH")
 
 
+# AOTInductor
+
+
+def compile_without_constants(program: Any, path: Path, options: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Write a package that holds no constants, and return by name those that it must be given."""
+    from torch._inductor.package import package_aoti
+
+    outside = {
+        "aot_inductor.package": True,
+        "aot_inductor.package_constants_in_so": False,
+        "aot_inductor.package_constants_on_disk_format": "pickle_weights",
+    }
+    # torch writes into the metadata, which must not be the global one.
+    settings = {"aot_inductor.metadata": {}} | copy.deepcopy(options) | outside
+    files: Any = torch._inductor.aot_compile(
+        program.module(check_guards=False), *program.example_inputs, options=settings
+    )
+    package_aoti(str(path), [file for file in files if isinstance(file, str)])
+    (weights,) = (file for file in files if not isinstance(file, str))
+    constants = {}
+    for name, (tensor, compiled_for) in weights.items():
+        # The value may be a clone, made before tracing wrote to the buffer; the code assumes the original's strides.
+        if tensor.layout == torch.strided and compiled_for.stride not in (None, tensor.stride()):
+            tensor = tensor.new_empty_strided(tensor.shape, compiled_for.stride).copy_(tensor)
+        constants[name] = tensor.detach()
+    return constants
+
+
+def forget_traced_graphs() -> None:
+    """torch keeps the nodes of the last trace in a global table, and through them every weight of the model."""
+    from torch.fx.experimental import proxy_tensor
+
+    getattr(proxy_tensor, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
+
+
 # Dynamo
 
 

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -27,12 +28,25 @@ from torchqual.core.hashing import hash_text, hash_tree
 from torchqual.core.runtime import read_settings
 from torchqual.core.target import Call, as_model, locate, modules_of, stand_in
 from torchqual.recipes import archive
+from torchqual.recipes.autotune import reuse_autotuning
 from torchqual.recipes.contract import Contract, laid_out, memory_order
+from torchqual.recipes.dispatcher import Dispatcher
 from torchqual.recipes.handle import Package, register_result_type
 from torchqual.recipes.variant import Example, Variant
-from torchqual.recipes.weights import hollow_copy
+from torchqual.recipes.weights import hollow_copy, release_weights
 
 StrPath = str | os.PathLike[str]
+
+TUNED: Mapping[str, Any] = MappingProxyType(
+    {
+        "max_autotune": True,
+        "coordinate_descent_tuning": True,
+        "coordinate_descent_check_all_directions": True,
+        "conv_1x1_as_mm": True,
+        "epilogue_fusion": False,
+    }
+)
+"""Inductor `options` that trade build time for speed."""
 
 
 def aoti(
@@ -53,9 +67,11 @@ def aoti(
 
 
 def package(path: StrPath) -> Variant:
-    """The very `.pt2` at `path`, in place of the target."""
+    """The very `.pt2`, or folder of buckets, at `path`, in place of the target."""
 
     def build(model: Any, example: Example) -> Any:
+        if Path(path).is_dir():
+            return bucketed(model, example.target, Dispatcher(path))
         return packaged(model, example.target, Package(path))
 
     return Variant(build, settings={"recipe": "package", "path": os.fspath(path)}, dynamic=True)
@@ -66,6 +82,22 @@ def packaged(model: Any, target: str, handle: Call) -> Any:
     twin = stand_in(model, target, lambda method: signed_as(handle, method))
     if target == "forward":
         vars(twin)["__reduce_ex__"] = functools.partial(_reduce_hollow, weakref.ref(twin))
+    return twin
+
+
+def bucketed(model: Any, target: str, handle: Dispatcher) -> Any:
+    """Like `packaged`, but a module that is replaced whole holds no eager weights: the packages have the one copy."""
+    twin = packaged(model, target, handle)
+    (original, name), (owner, _) = locate(as_model(model, target), target), locate(twin, target)
+    if name != "forward" or not isinstance(original, nn.Module):
+        return twin  # the owner's other methods still need them
+    owner._modules.update(hollow_copy(original)._modules)
+    release_weights(owner)
+    # A pipeline may have left something behind that points back at the original, as diffusers' hook registry does.
+    for key, value in list(vars(owner).items()):
+        if pointers := [field for field, held in getattr(value, "__dict__", {}).items() if held is original]:
+            vars(owner)[key] = copy.copy(value)
+            vars(vars(owner)[key]).update(dict.fromkeys(pointers, owner))
     return twin
 
 
@@ -103,19 +135,13 @@ def build_package(
     It is compiled only if `folder` (by default in Inductor's cache) does not hold it yet.
     """
     options = dict(options or {})
-    call = _Exported(as_model(model, example.target), example)
-    # Each tensor gets memory of its own: export would take one tensor passed twice for one input.
-    args, kwargs = pytree.tree_map_only(
-        Tensor, lambda tensor: laid_out(tensor, memory_order(tensor)).detach().clone(), (example.args, example.kwargs)
-    )
-    with torch.no_grad():
-        program = torch.export.export(call, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    description = {"contract": Contract.of(program, call.forward).to_json(), "result_types": call.result_types()}
+    program, description = export_program(model, example, dynamic_shapes)
     folder = folder or internals.cache_folder() / "torchqual"
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{_key(program, description, options, example.device)[:32]}.pt2"
+    path = folder / f"{package_key(program, description, options, example.device)[:32]}.pt2"
     with FileLock(path.with_suffix(".lock")):
         if not _is_whole(path):
+            reuse_autotuning()
             with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
                 raw, finished = Path(scratch, "model.pt2"), Path(scratch, "finished.pt2")
                 # torch writes into this setting, which must not be the global one.
@@ -123,6 +149,18 @@ def build_package(
                 archive.finish(raw, finished, description)
                 finished.replace(path)
     return path
+
+
+def export_program(model: Any, example: Example, dynamic_shapes: Any) -> tuple[ExportedProgram, dict[str, Any]]:
+    """The target's graph for the example call, and the description that goes into its package."""
+    call = _Exported(as_model(model, example.target), example)
+    # Each tensor gets memory of its own: export would take one tensor passed twice for one input.
+    args, kwargs = pytree.tree_map_only(
+        Tensor, lambda tensor: laid_out(tensor, memory_order(tensor)).detach().clone(), (example.args, example.kwargs)
+    )
+    with torch.no_grad():
+        program = torch.export.export(call, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    return program, {"contract": Contract.of(program, call.forward).to_json(), "result_types": call.result_types()}
 
 
 class _Exported(nn.Module):
@@ -157,7 +195,9 @@ def _register_dataclasses(result: Any) -> list[str]:
     return names
 
 
-def _key(program: ExportedProgram, description: dict[str, Any], options: dict[str, Any], device: torch.device) -> str:
+def package_key(
+    program: ExportedProgram, description: dict[str, Any], options: dict[str, Any], device: torch.device
+) -> str:
     graphs = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     operators = [node.target for graph in graphs for node in graph.graph.nodes]
     # The source of a user's own kernel is not in the graph, so a change to it could not be seen.
@@ -171,6 +211,8 @@ def _key(program: ExportedProgram, description: dict[str, Any], options: dict[st
         str(program.call_spec.out_spec),
         hash_tree({**program.state_dict, **program.constants}),
         [tensor.stride() for tensor in program.state_dict.values()],
+        # How a quantised weight is multiplied is in neither its values nor the graph.
+        [each.__tensor_flatten__()[1] for each in program.state_dict.values() if hasattr(each, "__tensor_flatten__")],
         description,
         sorted(options.items()),
         internals.inductor_fingerprint(),

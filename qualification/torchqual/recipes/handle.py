@@ -16,6 +16,7 @@ from torchqual import _torch_internals as internals
 from torchqual._torch_internals import pytree
 from torchqual.recipes.archive import inspect_package
 from torchqual.recipes.contract import Contract, ContractError, laid_out
+from torchqual.recipes.shared_weights import WEIGHTS, attach_weights
 
 DEVICE_CODE = (".cubin", ".fatbin", ".hsaco", ".spv")
 
@@ -23,7 +24,7 @@ DEVICE_CODE = (".cubin", ".fatbin", ".hsaco", ".spv")
 class _Runner:
     """One loaded package. torch's runner serves one call at a time."""
 
-    def __init__(self, path: Path, device: int, loads_kernels_late: bool) -> None:
+    def __init__(self, path: Path, device: int, loads_kernels_late: bool, constants: dict[str, str] | None) -> None:
         before = _extracted_folders()
         self.loaded = [internals.load_package(path, device)]
         self.result_layout = internals.result_layout(self.loaded[0])
@@ -35,6 +36,9 @@ class _Runner:
             # A mapped library needs no file, so not even a kill leaves one behind. torch removes the folder itself.
             for member in fresh.pop().iterdir():
                 shutil.rmtree(member, ignore_errors=True)
+        self.weights = None
+        if constants is not None:
+            self.weights = attach_weights(self.loaded[0], path.with_name(WEIGHTS), constants, device)
 
 
 def _extracted_folders() -> set[Path]:
@@ -60,6 +64,7 @@ class Package:
         members, description = inspect_package(self.path)
         self.contract = Contract.from_json(description["contract"]) if description else None
         self._result_types: list[str] = description["result_types"] if description else []
+        self._constants: dict[str, str] | None = description.get("constants") if description else None
         self._loads_kernels_late = any(name.endswith(DEVICE_CODE) for name in members)
         self._identity = self._identify()
         self._runners: dict[int, _Runner] = {}
@@ -110,7 +115,7 @@ class Package:
                         raise ContractError(f"{self.path} was replaced after this handle read it; make a new handle")
                     for name in self._result_types:
                         register_result_type(pkgutil.resolve_name(name))
-                    runner = _runners[key] = _Runner(self.path, index, self._loads_kernels_late)
+                    runner = _runners[key] = _Runner(self.path, index, self._loads_kernels_late, self._constants)
                 self._runners[index] = runner
         return self._runners[index]
 
