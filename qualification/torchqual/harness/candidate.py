@@ -1,0 +1,136 @@
+"""Build a variant's stand-in, run it under watch, and judge it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torchqual import _torch_internals as internals
+from torchqual.core.errors import DeclarationError
+from torchqual.core.runtime import release_memory, seed_everything, synchronize
+from torchqual.core.target import locate, parameters_of, stand_in
+from torchqual.core.tree import clone, has_storage, tensors_in
+from torchqual.harness.declaration import Arguments, Side
+from torchqual.harness.evidence import Watch
+from torchqual.harness.judge import Judgement, judge
+from torchqual.harness.observe import Recording, observe
+from torchqual.harness.reference import Reference, Step, reference_for
+from torchqual.recipes.variant import Example, Variant
+
+DRAWS = 6
+HOPELESS = 100
+"""Past this many times its limit, no further sample of the noise could excuse an error."""
+
+
+@dataclass
+class Candidate:
+    side: Side
+    source: Any
+    """The model that the variant was given."""
+    variant: Variant
+    build_s: float
+
+    @classmethod
+    def build(cls, side: Side, variant: Variant, example: Example) -> "Candidate":
+        seed_everything()
+        started = time.perf_counter()
+        with torch.set_grad_enabled(side.declaration.gradients):
+            built = variant(side.model, example)
+        synchronize(side.subject.device)
+        seconds = time.perf_counter() - started
+        return cls(replace(side, model=_as_stand_in(built, side.model, example.target)), side.model, variant, seconds)
+
+    @property
+    def step(self) -> Step:
+        return self.variant.lossy.step if self.variant.lossy else None
+
+    def observe(
+        self,
+        calls: list[Arguments],
+        watch: Watch,
+        *,
+        repeat: bool = False,
+        progress: Callable[[str], None] = lambda stage: None,
+    ) -> Recording:
+        declaration = self.side.declaration
+        with watch.each_target_call(self.side.model, declaration.target, training=declaration.gradients):
+            return observe(
+                self.side, calls, watch=watch, source=self.source, repeat=repeat, tolerant=True, progress=progress
+            )
+
+    def judge(self, recording: Recording, reference: Reference, calls: list[Arguments]) -> Judgement:
+        """Where a limit is only just missed, eager's noise is sampled again before the verdict stands.
+
+        One sample can be small by luck, above all for tiny outputs and for errors that all elements share.
+        """
+        subject = self.side.subject
+
+        def judged(draws: list[Reference]) -> Judgement:
+            kind = subject.kind
+            return judge(
+                recording, reference, self.variant, kind.bounds, subject.device, gradients=kind.gradients, draws=draws
+            )
+
+        first = judged([])
+        missed = [limit for *_, output in first.measured for limit in output.limits if not limit.held]
+        in_doubt = any(limit.basis == "direct" or (limit.basis == "rule" and limit.used < HOPELESS) for limit in missed)
+        if not (in_doubt and reference.golden and any(finding.numeric for finding in first.failures)):
+            return first
+        second = judged(list(self._draws(calls)))
+        second.notes.append(f"eager's noise was also sampled on up to {DRAWS} slightly changed inputs")
+        return second
+
+    def _draws(self, calls: list[Arguments]) -> Iterator[Reference]:
+        subject = self.side.subject
+        floats = any(tensor.is_floating_point() for tensor in tensors_in(calls).values())
+        for seed in range(DRAWS):
+
+            def side(golden: bool = False, seed: int = seed) -> Side:
+                fresh = replace(subject.side(self.step, golden=golden), direct=self.side.direct)
+                _jitter([] if floats else list(parameters_of(fresh.model).values()), seed)
+                return fresh
+
+            changed = clone(calls)
+            with suppress(Exception):  # the model may refuse the changed inputs, or a second copy may not fit
+                _jitter(list(tensors_in(changed).values()), seed)
+                yield reference_for(side(), lambda: side(golden=True), changed)
+            release_memory()
+
+
+def _jitter(tensors: list[torch.Tensor], seed: int) -> None:
+    """Shrink each element by up to an eighth, which keeps signs, zeros and probabilities valid."""
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in tensors:
+        if has_storage(tensor) and tensor.is_floating_point() and 0 not in tensor.stride():
+            tensor.detach().mul_((1 - torch.rand(tensor.shape, generator=generator) / 8).to(tensor.device))
+
+
+@contextmanager
+def aligned_random(reference: Reference) -> Iterator[None]:
+    """For a model that draws random numbers, make Inductor draw them as eager does."""
+    with internals.inductor_settings({"fallback_random": True}) if reference.random else nullcontext():
+        yield
+
+
+def _as_stand_in(built: Any, model: Any, target: str) -> Any:
+    if isinstance(built, Variant):
+        raise DeclarationError("the variant returned a recipe; in `variants`, call the recipe: aoti(), not aoti")
+    if isinstance(built, torch.nn.Module) or not callable(built):
+        with suppress(DeclarationError):
+            locate(built, target)
+            return built
+    if not callable(built):
+        raise DeclarationError(f"the variant returned {built!r:.80}; return the compiled model")
+    if target != "forward" and hasattr(built, target.split(".")[0]):
+        return built
+    # A bare callable takes the target's place, so that the pipeline still finds the model's other attributes.
+    if target == "forward":
+        twin = stand_in(model, target, lambda _: built)
+        # It stands for the whole call, so the model's hooks are its business.
+        twin._forward_hooks.clear()
+        twin._forward_pre_hooks.clear()
+        return twin
+    return stand_in(model, target, lambda _: built)

@@ -1,0 +1,103 @@
+"""The pytest plugin. Until a Qualification is collected it imports no torch and writes nothing."""
+
+import json
+import shutil
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from torchqual import hookspecs
+from torchqual.recorder import RECORDER, Recorder
+from torchqual.settings import SETTINGS, STATUS, Settings, add_options
+
+
+def _is_qualification(obj: object) -> bool:
+    module = sys.modules.get("torchqual.checks.qualification")
+    return module is not None and isinstance(obj, type) and issubclass(obj, module.Qualification)
+
+
+def _collected(config: pytest.Config) -> bool:
+    module = sys.modules.get("torchqual.checks.collect")
+    return module is not None and module.COLLECTED in config.stash
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[SETTINGS] = settings = Settings.read(config)
+    if settings.worker is None:
+        config.add_cleanup(lambda: shutil.rmtree(settings.work, ignore_errors=True))
+        if not any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan", "showfixtures")):
+            config.stash[RECORDER] = recorder = Recorder(config)
+            config.pluginmanager.register(recorder, "torchqual-recorder")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    settings = node.config.stash[SETTINGS]
+    node.workerinput.update(torchqual_work=str(settings.work), torchqual_baseline=json.dumps(settings.baseline))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> Any:
+    if not _is_qualification(obj):
+        return None
+    from torchqual.checks.collect import QualificationClass
+
+    return [] if obj.variants is None else QualificationClass.from_parent(collector, name=name)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if _is_qualification(metafunc.cls) and "variant" in metafunc.fixturenames:
+        from torchqual.checks.collect import variant_names
+
+        metafunc.parametrize("variant", variant_names(metafunc.cls), scope="class")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if (shard := config.stash[SETTINGS].shard) and _collected(config):
+        from torchqual.checks.collect import outside_shard
+
+        dropped = outside_shard(config, items, *shard)
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.hookimpl(tryfirst=True)  # under pytest-xdist, the plan must be on disk before the controller hears from us
+def pytest_collection_finish(session: pytest.Session) -> None:
+    config = session.config
+    if _collected(config) and not config.option.collectonly:
+        from torchqual.checks.run import Run
+
+        Run.of(config).plan(session.items)
+        if RECORDER in config.stash:
+            config.stash[RECORDER].begin(others_selected=bool(session.items))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    config = session.config
+    stopping = session.testsfailed and not config.option.continue_on_collection_errors
+    if RECORDER in config.stash and _collected(config) and not stopping:
+        from torchqual.checks.run import Run
+
+        config.stash[RECORDER].jobs = Run.of(config).build_all()
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if STATUS in item.stash:
+        report.__dict__["torchqual"] = item.stash[STATUS]  # extra attributes travel from pytest-xdist's workers
+        del item.stash[STATUS]
+    return report
