@@ -141,7 +141,7 @@ def watch_compiled_code(around: Callable[[str, Call], Call], on_compile: Callabl
     backend = OutputGraph.call_user_compiler
 
     def call_user_compiler(*args: Any, **kwargs: Any) -> Call:
-        function = backend(*args, **kwargs)
+        function: Any = backend(*args, **kwargs)
         on_compile()
         # Dynamo compiles a lazy graph module through its `forward`, which it recognises by identity.
         if hasattr(module := getattr(function, "__self__", function), "force_recompile"):
@@ -282,4 +282,4 @@ def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str | None, str 
     from torch._inductor.compiler_bisector import CompilerBisector
 
     result = CompilerBisector.do_bisect(is_right)
-    return result and (result.backend, result.subsystem, result.debug_info)
+    return (result.backend, result.subsystem, result.debug_info) if result else None

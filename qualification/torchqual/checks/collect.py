@@ -35,6 +35,11 @@ def declared(kind: Any, name: str) -> Variant:
     return found if isinstance(found, Variant) else Variant(lambda model, example: model)
 
 
+def class_of(item: pytest.Function) -> pytest.Class:
+    assert isinstance(item.parent, pytest.Class)
+    return item.parent
+
+
 def variant_of(item: pytest.Item) -> str | None:
     return item.callspec.params.get("variant") if hasattr(item, "callspec") else None
 

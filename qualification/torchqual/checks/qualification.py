@@ -6,7 +6,8 @@ from typing import Any
 import pytest
 import torch
 
-from torchqual.checks.run import Run, Verdicts
+from torchqual.checks.run import Run
+from torchqual.checks.verdicts import Verdicts
 from torchqual.harness.declaration import Declaration
 
 

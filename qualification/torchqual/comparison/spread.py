@@ -32,7 +32,7 @@ class _Patch(NamedTuple):
     """A block's worst patch. It stays in tensors, so that a GPU is not waited for."""
 
     mean: Tensor
-    index: Tensor
+    at: Tensor
     grid: torch.Size
     block: Block
     extent: tuple[int, int]
@@ -189,7 +189,7 @@ class Gatherer:
 
     def _worst_patch(self, patches: list[_Patch]) -> Slice:
         worst = patches[int(torch.stack([patch.mean for patch in patches]).argmax())]
-        *lead, row, column = position(int(worst.index), worst.grid, worst.block)
+        *lead, row, column = position(int(worst.at), worst.grid, worst.block)
         where = list(map(str, lead))
         for at, part, extent in zip((row, column), worst.block[-2:], worst.extent, strict=True):
             start = part.start + (at - part.start) * extent

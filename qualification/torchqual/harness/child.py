@@ -138,14 +138,19 @@ class Phase:
             )
 
     def _build_notes(self, kinds: list[str], caches: dict[str, Any]) -> list[str]:
-        notes = {
-            "the graphs ran on a back end other than Inductor": kinds == ["dynamo"],
-            "the model draws random numbers, so it was compiled with fallback_random=True to follow eager's streams": self.reference.random,
-            "this variant builds its own package, again in every process; qualify the file that ships with package(path)": (
-                caches["packages_built"] and not list(self.folder.glob("package-*"))
-            ),
-        }
-        return [note for note, applies in notes.items() if applies]
+        notes = []
+        if kinds == ["dynamo"]:
+            notes.append("the graphs ran on a back end other than Inductor")
+        if self.reference.random:
+            notes.append(
+                "the model draws random numbers, so it was compiled with fallback_random=True to follow eager's streams"
+            )
+        if caches["packages_built"] and not list(self.folder.glob("package-*")):
+            notes.append(
+                "this variant builds its own package, again in every process; "
+                "qualify the file that ships with package(path)"
+            )
+        return notes
 
     def _packages(self, candidate: Candidate) -> list[Path]:
         handle = getattr(*locate(candidate.side.model, self.example.target))

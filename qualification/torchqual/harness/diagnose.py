@@ -10,11 +10,9 @@ from torch import nn
 from torchqual import _torch_internals as internals
 from torchqual.core.runtime import release_memory
 from torchqual.core.target import locate, modules_of, stand_in
-from torchqual.harness.candidate import Candidate
 from torchqual.harness.declaration import Subject
-from torchqual.harness.evidence import Watch
-from torchqual.harness.judge import judge
 from torchqual.harness.reference import Reference
+from torchqual.harness.trial import run_trial
 from torchqual.recipes.variant import Example, Variant
 
 STAGES = {"eager": "capture", "aot_eager_decomp_partition": "AOTAutograd", "inductor": "Inductor"}
@@ -33,23 +31,17 @@ Build = Callable[[Any, Example], Any]
 def diagnose(
     subject: Subject, variant: Variant, reference: Reference, progress: Callable[[str], None]
 ) -> dict[str, Any]:
-    example = subject.example()
     kwargs = {key: variant.settings[key] for key in ("mode", "options", "dynamic") if key in variant.settings}
 
     def is_right(build: Build, label: str, settings: dict[str, Any] | None = None) -> bool:
         progress(f"diagnosing: {label}")
-        internals.reset_compiler()
         release_memory()
-        side, trial = subject.side(), replace(variant, build=build)
         # Layers of one class share their code, and so its recompile limit.
-        with internals.inductor_settings(settings or {}), internals.recompile_limit(256), Watch().active() as watch:
+        with internals.inductor_settings(settings or {}), internals.recompile_limit(256):
             try:
-                recording = Candidate.build(side, trial, example).observe(side.calls(), watch)
+                found = run_trial(subject, replace(variant, build=build), reference).judgement
             except Exception:
                 return False
-        found = judge(
-            recording, reference, trial, subject.kind.bounds, subject.device, gradients=subject.kind.gradients
-        )
         return all(finding.kind == "not compiled" for finding in found.failures)
 
     def compiling(backend: str, names: list[str] | None = None) -> Build:
@@ -109,9 +101,7 @@ def _summary(result: dict[str, Any]) -> str:
         ]
         parts.append(f"in the submodule {result['submodule']}" if result["submodule"] else "in no single submodule")
     else:
-        parts = [
-            "plain torch.compile is right at every stage, so the fault is in the variant's own code, settings or package"
-        ]
+        parts = ["plain torch.compile is right at every stage, so suspect the variant's own code, settings or package"]
     cures = [", ".join(f"{key}={value}" for key, value in cure.items()) for cure in result["cures"]]
     return ", ".join(parts) + (
         f"; cured by the Inductor setting {' or '.join(cures)}" if cures else "; no common setting cures it"

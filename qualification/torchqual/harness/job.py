@@ -57,7 +57,8 @@ def _import(name: str, file: Path) -> ModuleType:
     if (known := sys.modules.get(name)) and known.__file__ == str(file):
         return known
     spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader
+    if spec is None or spec.loader is None:
+        raise ImportError(f"{file} is not a Python module")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

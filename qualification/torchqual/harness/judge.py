@@ -100,7 +100,8 @@ def _compiled_code(candidate: Recording, reference: Reference) -> Iterator[Findi
             return
         if not evidence.entries:
             yield finding(
-                "no torch.compile graph or AOTInductor package ran; return the compiled model, and compile the method that is called",
+                "no torch.compile graph or AOTInductor package ran; "
+                "return the compiled model, and compile the method that is called",
                 number,
             )
             return

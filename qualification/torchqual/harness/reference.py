@@ -212,8 +212,9 @@ def _note_repeatability(subject: Subject, reference: Reference, second: Recordin
             reference.second = second
         if not reference.unrepeatable and (path := beyond_rounding(again.outputs, first.outputs)):
             reference.unrepeatable = (
-                f"eager is not repeatable: under one seed, two runs differ by more than rounding in call {number}, {path}; "
-                "look for a generator that is not seeded, a clock, or state that outlives the model"
+                f"eager is not repeatable: under one seed, two runs differ by more than rounding "
+                f"in call {number}, {path}; look for a generator that is not seeded, a clock, "
+                "or state that outlives the model"
             )
     if reference.second and not reference.unrepeatable:
         reference.notes.append("two runs of eager differ in their last bits, which counts as noise")

@@ -56,8 +56,8 @@ def output_findings(
         ):
             detail = f"by up to {found.max:.3g}" if found.outputs else "in structure"
             repeating = f"a relative RMS of {spread:.3g}" if spread else "nothing"
-            text = f"{found.mismatches[0].path}: {start} differs from the cold one {detail}; repeating a call changes {repeating}"
-            yield Finding(check, "values", text, number)
+            text = f"{start} differs from the cold one {detail}; repeating a call changes {repeating}"
+            yield Finding(check, "values", f"{found.mismatches[0].path}: {text}", number)
             return
 
 

@@ -119,7 +119,8 @@ class Scheduler:
         try:
             lossy = check_declaration(task.kind, task.variant).lossy
             with FileLock(task.shared / "lock"), own_random_state(self.device):
-                for path, step in {task.shared / "reference.pt": None, task.reference: lossy and lossy.step}.items():
+                steps = {task.shared / "reference.pt": None, task.reference: lossy.step if lossy else None}
+                for path, step in steps.items():
                     if not path.exists():
                         record_reference(self.subject(task), step).save(path)
         except DeclarationError as error:

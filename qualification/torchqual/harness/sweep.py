@@ -8,7 +8,7 @@ from typing import Any
 
 import hypothesis
 import torch
-from hypothesis import strategies
+from hypothesis import Phase, strategies
 from torch import Tensor
 
 from torchqual.core.errors import DeclarationError, first_line
@@ -63,8 +63,8 @@ def run_sweeps(candidate: Candidate, reference: Reference, example: Example, wat
     else:
         if declared:
             first = replace(side, subject=replace(side.subject, replayed=None)).calls()[0]
-            build = functools.partial(_declared_input, declared, first, side.subject.device)
-            _Sweeper(candidate, declared, watch, result, direct=False).run(build)
+            vary = functools.partial(_declared_input, declared, first, side.subject.device)
+            _Sweeper(candidate, declared, watch, result, direct=False).run(vary)
         for contract in dynamic:
             ranges, build = _package_space(contract, example, declared)
             _Sweeper(candidate, ranges, watch, result, direct=True, autocast=example.autocast).run(build)
@@ -176,7 +176,7 @@ class _Sweeper:
         device = self.eager.subject.device
 
         @hypothesis.seed(self.sweep.seed)
-        @hypothesis.settings(max_examples=self.sweep.examples, phases=["generate", "shrink"], **SETTINGS)
+        @hypothesis.settings(max_examples=self.sweep.examples, phases=[Phase.generate, Phase.shrink], **SETTINGS)
         @hypothesis.given(self.sweep.strategy)
         def attempt(drawn: Any) -> None:
             if (self._spent() and not found) or self.trials >= self.sweep.examples + 5 * SHRINK_TRIALS:

@@ -1,0 +1,1 @@
+"""Measurements of the gate and of its speed. docs/figures.md has the results."""

@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+# Tests run side by side, and every fresh cache would otherwise probe the compiler for each instruction set again.
+QUICK = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
+def pytest_configure(config):
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    for name, value in QUICK.items():
+        patch.setenv(name, os.environ.get(name, value))
+    for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):  # planted failures are not this job's
+        patch.delenv(name, raising=False)

@@ -1,0 +1,206 @@
+import copy
+import dataclasses
+import functools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from torchqual import Bounds, compare
+
+seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@functools.cache
+def results(dtype):
+    """A correct candidate, which rounds in other places than eager does, then eager and golden: [1, 3, T, H, W]."""
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        layers = [nn.Conv3d(3, 8, 3, padding=1), nn.SiLU(), nn.Conv3d(8, 8, 1), nn.Tanh(), nn.Conv3d(8, 3, 1)]
+        model, video = nn.Sequential(*layers).to(dtype), torch.randn(1, 3, 5, 32, 48).to(dtype)
+        high = torch.float64 if dtype == torch.float32 else torch.float32
+        wide = copy.deepcopy(model).to(high)
+        fused = wide[2:](wide[:2](video.to(high)).to(dtype).to(high)).to(dtype)
+        return fused, model(video), wide(video.to(high))
+
+
+def added(tensor, where, amount):
+    changed = tensor.double()
+    changed[where] += amount
+    return changed.to(tensor.dtype)
+
+
+# `noise` is eager's RMS distance from golden, or the last place where that is larger.
+FAULTS = {
+    "patch": lambda out, noise: added(out, np.s_[0, 1, 2, 9:13, 9:13], 30 * noise),
+    "wild element": lambda out, noise: added(out, np.s_[0, 1, 2, 9, 9], 200 * noise),
+    "row": lambda out, noise: added(out, np.s_[..., 7, :], 10 * noise),
+    "last column": lambda out, noise: added(out, np.s_[..., -1], 10 * noise),
+    "bias": lambda out, noise: added(out, ..., 2 * noise),
+    "noise": lambda out, noise: added(out, ..., 5 * noise * torch.randn(out.shape, generator=torch.Generator())),
+    "biased frame": lambda out, noise: added(out, np.s_[:, :, 3], 4 * noise),
+    "shift": lambda out, noise: out.roll(1, -1),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_other_rounding_passes_with_and_without_golden(dtype):
+    candidate, eager, golden = results(dtype)
+    assert not torch.equal(candidate, eager)
+    assert compare(candidate, eager, golden=golden).passed
+    direct = compare(candidate, eager)
+    assert direct.passed
+    assert "there is no golden" in direct.notes[0]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_planted_fault_fails(dtype, fault):
+    candidate, eager, golden = results(dtype)
+    noise = float((eager.double() - golden).square().mean().sqrt())
+    if dtype == torch.float32:
+        noise = max(noise, 8 * 2**-23 * float(golden.abs().mean()))
+    (reason,) = compare(FAULTS[fault](candidate, noise), eager, golden=golden).reasons
+    assert reason.startswith("values: output: ")
+    assert "allowed" in reason
+
+
+def test_a_failure_says_where():
+    candidate, eager, golden = results(torch.bfloat16)
+    found = compare(added(candidate, np.s_[0, 1, 2, 9, 30], 1), eager, golden=golden)
+    assert "[0, 1, 2, 9, 30]" in found.reasons[0]
+    assert found.outputs[0].worst == (0, 1, 2, 9, 30)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_reported_sensitivity_is_honest(dtype, sign):
+    candidate, eager, golden = results(dtype)
+    least = compare(candidate, eager, golden=golden).outputs[0].sensitivity
+    for where, amount in ((..., least["bias"]), (np.s_[0, 0, 0, 3, 3], least["local"])):
+        assert not compare(added(candidate, where, 1.5 * sign * amount), eager, golden=golden).passed
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("spoilt", [(0,), (1,), (0, 1)], ids=["candidate", "eager", "both"])
+def test_non_finite_values_fail(value, spoilt):
+    sides = [torch.arange(40.0), torch.arange(40.0)]
+    for side in spoilt:
+        sides[side][7] = value
+    assert compare(*sides).mismatches[0].kind == "non-finite"
+    assert compare(*sides, bounds=Bounds(finite=False)).passed == (len(spoilt) == 2)
+
+
+def test_a_mask_hides_no_fault():
+    eager = torch.randn(8, 32).masked_fill(torch.rand(8, 32) < 0.5, torch.finfo(torch.float32).min)
+    assert not compare(eager + 0.1, eager).passed
+    assert not compare(eager + 0.1, eager, golden=eager.double()).passed
+
+
+@dataclasses.dataclass
+class Result:
+    logits: object
+    extra: object = None
+
+
+X = torch.linspace(1, 2, 6).view(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "eager", "reason"),
+    [
+        (X[None], X, "shape: output: [1, 2, 3], but eager gives [2, 3]"),
+        (X.double(), X, "dtype: output: float64, but eager gives float32"),
+        ([X], (X,), "structure: output: a list, but eager gives a tuple"),
+        ((X,), (X, X), "structure: output[1]: a tensor is missing from the candidate"),
+        ({"a": X, "b": X}, {"a": X}, "structure: output['b']: a tensor is only in the candidate"),
+        (Result(X), Result(X, X), "structure: output.extra: None, but eager gives a tensor"),
+        (Result(X, 3), Result(X, 4), "values: output.extra: 3, but eager gives 4"),
+        (X.numpy(), X, "structure: type(output)"),
+        (X.numpy() + 1, X.numpy(), "values: output"),
+        ({"loss": 1.5}, {"loss": 1.25}, "values: output['loss']"),
+        (torch.tensor([1, 2]), torch.tensor([1, 3]), "values: output: mismatches 0.5"),
+    ],
+)
+def test_differences_are_named_by_path(candidate, eager, reason):
+    assert compare(eager, copy.deepcopy(eager)).passed
+    assert compare(candidate, eager).reasons[0].startswith(reason)
+
+
+def test_hugging_face_outputs():
+    from transformers.modeling_outputs import BaseModelOutput
+
+    eager = BaseModelOutput(X, hidden_states=(X, X))
+    (reason,) = compare(BaseModelOutput(X, hidden_states=(X, X + 1)), eager).reasons
+    assert "['hidden_states'][1]" in reason
+
+
+def test_bounds_hold_beside_the_rule():
+    candidate, eager, golden = results(torch.bfloat16)
+    (reason,) = compare(candidate, eager, golden=golden, bounds=Bounds(mean=1e-7)).reasons
+    assert "by the declared bounds, allowed 1e-07" in reason
+    assert not compare(candidate + 0.05, eager, golden=golden, bounds=Bounds(mean=1)).passed
+
+
+def test_a_share_of_integer_mismatches_can_be_admitted():
+    eager = torch.arange(100)
+    assert compare(eager.clamp(max=98), eager, bounds=Bounds(mismatches=0.01)).passed
+    assert not compare(eager.clamp(max=97), eager, bounds=Bounds(mismatches=0.01)).passed
+
+
+def test_an_eager_far_from_golden_is_no_licence():
+    eager = torch.linspace(1, 2, 1000)
+    found = compare(eager + 0.1, eager, golden=eager.double() + 1)
+    assert not found.passed
+    assert "too far from golden" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("output", "note"), [(torch.zeros(9), "all zero"), (torch.ones(9), "constant"), (torch.ones(0, 3), "empty")]
+)
+def test_an_output_that_cannot_show_a_fault_gets_a_note(output, note):
+    found = compare(output, output, golden=output.double())
+    assert found.passed
+    assert note in found.notes[0]
+
+
+@pytest.mark.parametrize("wrong", [{"mean": -1}, {"p99": math.nan}, {"max": "1"}, {"mismatches": 1}, {"mean": True}])
+def test_wrong_bounds_are_refused_by_name(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        Bounds(**wrong)
+
+
+def test_deep_nesting_is_refused():
+    deep = functools.reduce(lambda inner, _: [inner], range(100), X)
+    with pytest.raises(ValueError, match="nested more than 64"):
+        compare(deep, deep)
+
+
+def test_past_two_to_the_24_the_p99_is_within_one_per_cent_and_strict():
+    apart = torch.rand(2**24 + 64, generator=torch.Generator().manual_seed(0)).view(-1, 64)
+    found, exact = compare(apart, torch.zeros_like(apart)), np.quantile(apart.numpy(), 0.99)
+    assert exact <= found.p99 <= 1.01 * exact
+    assert found.mean == pytest.approx(float(apart.double().mean()), rel=1e-5)
+
+
+@seeded
+@given(st.lists(st.integers(1, 19), max_size=4), st.sampled_from(DTYPES), st.integers(0, 99))
+def test_figures_agree_with_numpy(shape, dtype, seed):
+    one, other = torch.randn(2, *shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    found, apart = compare(one, other), (one.double() - other.double()).abs().numpy()
+    expected = apart.mean(), np.quantile(apart, 0.99), apart.max()
+    assert (found.mean, found.p99, found.max) == pytest.approx(expected, rel=1e-4)
+
+
+@seeded
+@given(st.lists(st.integers(1, 19), max_size=3), st.integers(-30, 30), st.integers(0, 99))
+def test_the_verdict_does_not_depend_on_the_scale(shape, exponent, seed):
+    golden = (1 + torch.rand(shape, generator=torch.Generator().manual_seed(seed)).double()) * 10.0**exponent
+    eager = golden.float()
+    assert compare(eager.nextafter(2 * eager), eager, golden=golden).passed
+    assert not compare(eager * 1.001, eager, golden=golden).passed

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+
+from fixtures.clip import ClipError, read_frames, write_default_clip
+from fixtures.composites import scene
+from fixtures.matting.network import load_matting
+from fixtures.matting.pipeline import FRAMES, SIDES, matte_clip
+
+
+def test_the_trained_network_gives_the_clips_matte():
+    size = (SIDES["smoke"],) * 2
+    with torch.no_grad():
+        alphas = matte_clip(load_matting(torch.device("cpu")), read_frames(None, FRAMES, size))
+    truth = np.stack([scene(float(time), size)[1] for time in np.linspace(0, 1, FRAMES)])
+    assert np.abs(alphas.float().numpy().squeeze() - truth.squeeze()).mean() < 0.05
+
+
+def test_a_users_clip_is_resized(tmp_path):
+    clip = write_default_clip(tmp_path / "my clip ü.avi", 9, (48, 64))
+    assert read_frames(str(clip), 8, (32, 32)).shape == (8, 3, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path: None, "does not exist"),
+        (lambda path: path.mkdir(), "is not a file"),
+        (lambda path: path.write_text("no video"), "is unreadable"),
+        (lambda path: write_default_clip(path, 3, (32, 32)), "it has 3 frames, and 8 are needed"),
+    ],
+)
+def test_a_bad_clip_is_named(tmp_path, make, message):
+    make(tmp_path / "clip.avi")
+    with pytest.raises(ClipError, match=message):
+        read_frames(str(tmp_path / "clip.avi"), 8, (32, 32))

@@ -1,0 +1,144 @@
+"""The views of one run: the page in a real browser, the job summary, annotations and JUnit."""
+
+import copy
+import os
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from playwright.sync_api import sync_playwright
+from projects import qualify, write
+
+from torchqual.report.html import render
+
+MARKUP = """<img src=x onerror="alert('x')">|**b** `c` [l](u) &amp; ]]>%0A\n::error::x"""
+SUITE = f"""
+MARKUP = {MARKUP!r}
+
+def patched(model, example):
+    compiled, patch = traced(model, example), torch.zeros(40, 60)
+    patch[8:12, 44:48] = 0.5
+    return lambda x: compiled(x) + patch
+
+class Pictures(Net):
+    def model(self, device):
+        return nn.Conv2d(3, 3, 3, padding=1)
+
+    def inputs(self, device):
+        return [torch.rand(2, 3, 40, 60)]
+
+class Timed(Net):
+    variants = {{"timed": traced}}
+
+class Marked(Pictures):
+    variants = {{MARKUP: patched}}
+
+globals()["<b>Model</b>"] = globals().pop("Marked")
+"""
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    write(folder, SUITE)
+    github = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(folder / "summary.md")}
+    untimed = "Timed or not start and not latency"
+    return qualify(folder, "-k", untimed, "--junitxml=junit.xml", env=os.environ | github)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser, ran):
+    page, requested = browser.new_page(viewport={"width": 1280, "height": 720}, offline=True), []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto((ran.folder / "qualification.html").as_uri())
+    yield page
+    page.close()
+    assert [url for url in requested if not url.startswith("data:")] == [page.url]
+
+
+def test_the_first_screen_says_whether_to_ship_with_failures_first(page):
+    assert page.inner_text("h1") == "✗ Failed: do not ship"
+    assert "CPU only" in page.inner_text("header")
+    table = page.locator("section[aria-label=Summary]")
+    assert [word.split()[-1] for word in table.locator(".status").all_inner_texts()] == ["failed", "qualified"]
+    assert table.bounding_box()["y"] + table.bounding_box()["height"] < 720
+
+
+def test_every_picture_loads_and_the_worst_place_is_marked(page):
+    assert page.locator("img").count() >= 9
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0 && image.alt)")
+    frame, mark = (page.locator(name).first.bounding_box() for name in (".frame img", ".mark"))
+    assert 44 / 60 < (mark["x"] + mark["width"] / 2 - frame["x"]) / frame["width"] < 48 / 60
+    assert 8 / 40 < (mark["y"] + mark["height"] / 2 - frame["y"]) / frame["height"] < 12 / 40
+
+
+def test_the_keyboard_reaches_and_folds_a_result(page):
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    assert page.url.endswith("#result-1")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    assert not page.locator("#result-1 h3").first.is_visible()
+    page.goto(page.url.partition("#")[0])
+
+
+def test_dark_is_dark_and_print_is_light(page):
+    def brightness():
+        return int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])
+
+    assert brightness() > 200
+    page.emulate_media(color_scheme="dark")
+    assert brightness() < 50
+    page.emulate_media(media="print")
+    assert brightness() == 255
+
+
+def test_a_phone_needs_no_sideways_scrolling(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_names_stay_text_in_the_page(page):
+    assert page.locator("h2").first.text_content() == f"<b>Model</b> · {MARKUP}"
+    assert page.locator("b, img[onerror]").count() == 0
+
+
+def test_names_stay_text_in_the_job_summary(ran):
+    tokens = MarkdownIt().enable("table").parse((ran.folder.parent / "summary.md").read_text())
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} == {"text"}
+    assert {"<b>Model</b>", MARKUP.replace("\n", "\\n")} <= {child.content for child in inline}
+    assert [token.type for token in tokens].count("td_open") == 2 * 7
+
+
+def test_a_name_cannot_issue_a_workflow_command(ran):
+    (annotation,) = [line for line in ran.output.splitlines() if line.lstrip().startswith("::")]
+    assert annotation.startswith("::error file=test_model.py,title=<b>Model</b>[<img")
+    assert annotation.count("::") == 2
+
+
+def test_junit_carries_names_as_text_and_the_verdicts_and_figures(ran):
+    cases = ElementTree.parse(ran.folder.parent / "junit.xml").iter("testcase")
+    properties = [{each.get("name"): each.get("value") for each in case.iter("property")} for case in cases]
+    verdicts = {each["torchqual.variant"]: each for each in properties if "torchqual.verdict" in each}
+    assert (verdicts[MARKUP]["torchqual.model"], verdicts[MARKUP]["torchqual.verdict"]) == ("<b>Model</b>", "failed")
+    assert float(verdicts["timed"]["torchqual.speedup"]) == ran.result("timed")["latency"]["speedup"]
+
+
+def test_pictures_give_way_to_the_size_limit(ran):
+    report = copy.deepcopy(ran.report)
+    result = ran.result(MARKUP)
+    result["picture"]["image"]["eager"] += "A" * 400_000
+    report["results"] = [result] * 16
+    page = render(report)
+    assert 4e6 < len(page.encode()) <= 5e6
+    assert "Pictures are left out" in page

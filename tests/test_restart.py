@@ -1,0 +1,86 @@
+"""Cold against warm starts, latency and their budgets, with real Inductor builds."""
+
+import json
+import os
+
+import pytest
+from projects import qualify, write
+
+SUITE = """
+def changing(model, example):
+    salt = os.getpid() * 1e-30
+    return torch.compile(lambda x: model(x + salt))
+
+def retuning(model, example):
+    from torch._inductor.runtime.benchmarking import benchmarker
+    benchmarker.benchmark_cpu(lambda: None, warmup=1, rep=1)
+    compiled, drift = traced(model, example), 1e-7 * os.path.exists("started")
+    open("started", "w").close()
+    return lambda x: compiled(x) + drift
+
+class Product(Net):
+    "Needs no C++ compiler, which is most of a small build."
+    def model(self, device):
+        return nn.Linear(16, 16)
+
+class Steady(Product):
+    variants = {"steady": logged("steady", inductor())}
+    carried_caches = ("folder", "artifacts")
+    min_speedup, max_warm_start_s = 1e-6, 1e6
+
+class Changing(Net):
+    variants = {"changing": changing}
+
+class Retuning(Product):
+    variants = {"retuning": retuning}
+    min_speedup, max_warm_start_s = 1e6, 1e-6
+"""
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    write(folder, SUITE)
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "users-cache")}
+    return qualify(folder, "--benchmark-json=times.json", "-k", "not (Changing and latency)", env=environment)
+
+
+def test_inductor_restarts_from_its_cache_wherever_that_is_carried(ran):
+    result = ran.result("steady")
+    assert result["verdict"] == "qualified"
+    assert (result["startup"]["cold"]["graph_miss"], result["startup"]["warm_retuned"]) == (1, 0)
+    for start in (result["startup"]["warm"], result["carried_folder"], result["carried_artifacts"]):
+        assert (start["graph_hit"], start["graph_miss"]) == (1, 0)
+
+
+def test_a_graph_that_changes_in_each_process_fails(ran):
+    assert ran.check("changing", "error")["status"] == "held"
+    assert "the warm start missed the graph cache" in ran.result("changing")["reason"]
+
+
+def test_timing_a_kernel_again_fails_and_names_the_repair(ran):
+    retuned, drifted = ran.check("retuning", "restart")["messages"]
+    assert "torchqual.reuse_autotuning()" in retuned
+    assert ran.result("retuning")["startup"]["warm_retuned"] == 1
+    assert "the warm start differs from the cold one" in drifted
+
+
+def test_budgets_fail_as_ordinary_tests(ran):
+    for name in ("speedup_budget", "warm_start_budget"):
+        assert [ran.check(variant, name)["status"] for variant in ("steady", "retuning")] == ["held", "failed"]
+
+
+def test_the_times_go_through_pytest_benchmark(ran):
+    medians = {
+        each["name"]: each["stats"]["median"]
+        for each in json.loads((ran.folder.parent / "times.json").read_text())["benchmarks"]
+    }
+    result = ran.result("steady")
+    assert medians["test_cold_start[steady]"] == pytest.approx(result["startup"]["cold_s"])
+    assert medians["test_restart[steady]"] == pytest.approx(result["startup"]["warm_s"])
+    for side in ("eager", "compiled"):
+        assert medians[f"test_{side}_latency[steady]"] == pytest.approx(result["latency"][side]["median_s"])
+
+
+def test_the_users_cache_is_untouched(ran):
+    assert not [path for path in (ran.folder.parent / "users-cache").rglob("*") if path.is_file()]
