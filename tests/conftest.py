@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,3 +14,11 @@ def pytest_configure(config):
         patch.setenv(name, os.environ.get(name, value))
     for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):  # planted failures are not this job's
         patch.delenv(name, raising=False)
+
+
+def pytest_collection_finish():
+    """The harness collects garbage between models, which is slow with everything imported in reach."""
+    import torch._dynamo  # noqa: F401
+
+    gc.collect()
+    gc.freeze()

@@ -91,6 +91,14 @@ def test_falling_back_past_the_recompile_limit_is_no_pass():
     assert "not compiled: call 9, fell back to eager" in said(found)
 
 
+def test_operators_that_are_only_traced_do_not_count_as_eager():
+    def recompiling(model, example):
+        calls, compiled = itertools.count(), torch.compile(lambda x, _: model(x) * len(_) ** 0, backend="eager")
+        return lambda x: compiled(x, "x" * next(calls))
+
+    assert said(judged(Net, recompiling)) == ""
+
+
 def test_a_compiled_reference_is_no_pass():
     assert "the eager side ran compiled code" in said(judged(declare(lambda: traced(nn.Linear(16, 2))), untouched))
 
@@ -201,6 +209,22 @@ def test_a_small_spread_between_runs_counts_as_noise():
     kind = declare(lambda: Unseeded(1e-5))
     assert said(judged(kind, traced)) == ""
     assert judged(kind, planted(lambda f, x: f(x) + 1e-3)).failures
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_result_that_is_zero_but_for_rounding_raises_no_alarm(dtype):
+    def residue(x):
+        return (x - x.mean(-1, keepdim=True)).sum(-1)
+
+    kind = declare(lambda: residue, lambda: [(3 + torch.randn(1, 70)).to(dtype) for _ in range(4)])
+    assert said(judged(kind, planted(lambda f, x: f(x.flip(-1).double()).to(dtype)))) == ""
+    assert judged(kind, planted(lambda f, x: f(x) + 100)).failures
+
+
+def test_an_output_much_smaller_than_its_inputs_is_judged_at_its_own_size():
+    kind = declare(lambda: lambda x: (x / 100).softmax(-1), lambda: [(255 * torch.rand(8, 100)).bfloat16()])
+    assert said(judged(kind, traced)) == ""
+    assert judged(kind, planted(lambda f, x: f(x) * 1.05)).failures
 
 
 def test_no_output_proves_nothing():

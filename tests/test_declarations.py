@@ -134,7 +134,7 @@ def test_a_wrong_model_or_input_says_how_to_mend_it(kind, message):
         ({"variants": {}}, "give a dict"),
         ({"variants": [traced]}, "give a dict"),
         ({"variants": {"v": "inductor"}}, "not callable"),
-        ({"variants": {"v": inductor}}, r"cannot be called with \(model, example\)"),
+        ({"variants": {"v": aoti}}, r"call the recipe: aoti\(\), not aoti"),
         ({"variants": {"v": lambda model: model}}, r"cannot be called with \(model, example\)"),
         ({"bounds": 0.1}, "`bounds` is 0.1; give a Bounds"),
         ({"min_speedup": 0}, "a positive number"),
@@ -146,7 +146,9 @@ def test_a_wrong_member_says_how_to_mend_it(members, message):
         check_declaration(declare(**{"variants": {"v": traced}} | members), "v")
 
 
-@pytest.mark.parametrize(("build", "message"), [(lambda model, example: None, "returned None"), (aoti, "not aoti")])
+@pytest.mark.parametrize(
+    ("build", "message"), [(lambda model, example: None, "returned None"), (lambda model, example: aoti(), "apply it")]
+)
 def test_a_variant_that_returns_no_model_says_so(build, message):
     with pytest.raises(DeclarationError, match=message):
         judged(Net, build)

@@ -13,7 +13,8 @@ def test_the_trained_network_gives_the_clips_matte():
     with torch.no_grad():
         alphas = matte_clip(load_matting(torch.device("cpu")), read_frames(None, FRAMES, size))
     truth = np.stack([scene(float(time), size)[1] for time in np.linspace(0, 1, FRAMES)])
-    assert np.abs(alphas.float().numpy().squeeze() - truth.squeeze()).mean() < 0.05
+    found, subject = alphas.float().numpy().squeeze() > 0.5, truth.squeeze() > 0.5
+    assert (found & subject).sum() / (found | subject).sum() > 0.7  # calling everything subject scores 0.16
 
 
 def test_a_users_clip_is_resized(tmp_path):

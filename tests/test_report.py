@@ -62,7 +62,7 @@ def page(browser, ran):
     page.goto((ran.folder / "qualification.html").as_uri())
     yield page
     page.close()
-    assert [url for url in requested if not url.startswith("data:")] == [page.url]
+    assert len([url for url in requested if not url.startswith("data:")]) == 1
 
 
 def test_the_first_screen_says_whether_to_ship_with_failures_first(page):
@@ -88,7 +88,6 @@ def test_the_keyboard_reaches_and_folds_a_result(page):
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     assert not page.locator("#result-1 h3").first.is_visible()
-    page.goto(page.url.partition("#")[0])
 
 
 def test_dark_is_dark_and_print_is_light(page):

@@ -266,6 +266,11 @@ def operator_spans(profile: Any) -> list[tuple[str, int, int]]:
     return [(event.name(), event.start_ns(), event.end_ns()) for event in profile.kineto_results.events()]
 
 
+def is_compiler_span(name: str) -> bool:
+    """Whether a profiler event is the compiler at work, whose operators run on fake tensors."""
+    return name.endswith("(dynamo_timed)")
+
+
 # Diagnosis
 
 

@@ -4,6 +4,8 @@ import json
 import shutil
 import sys
 from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -23,6 +25,11 @@ def _collected(config: pytest.Config) -> bool:
     return module is not None and module.COLLECTED in config.stash
 
 
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
 
@@ -35,6 +42,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[SETTINGS] = settings = Settings.read(config)
     if settings.worker is None:
         config.add_cleanup(lambda: shutil.rmtree(settings.work, ignore_errors=True))
+        # pytest-benchmark, which comes with us, makes this folder in every run.
+        if not (storage := Path(".benchmarks").absolute()).exists():
+            config.add_cleanup(lambda: _remove_if_empty(storage))
         if not any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan", "showfixtures")):
             config.stash[RECORDER] = recorder = Recorder(config)
             config.pluginmanager.register(recorder, "torchqual-recorder")

@@ -79,6 +79,7 @@ class Recorder:
         if self.report["verdict"] != "qualified" and exitstatus in orderly:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    @pytest.hookimpl(trylast=True)  # below pytest-benchmark's tables, where the eye lands
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self.report is None:
             return

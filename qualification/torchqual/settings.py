@@ -101,7 +101,7 @@ def _folder(flag: str, here: Path, text: str | None) -> Path | None:
 
 
 def _seconds(text: str) -> float:
-    if not re.fullmatch(r"[\d.]+(e\d+)?", text) or not 0 < float(text) < math.inf:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e\d+)?", text) or not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
     return float(text)
 

@@ -84,7 +84,8 @@ def measure(
         ours, theirs, *truth = values = load(block)
         size.add(block, values[-1].to(torch.float32, copy=True))
         difference.add(block, (ours - theirs).float())
-        squares.append(theirs.square().sum())
+        flat = theirs.reshape(-1)
+        squares.append(flat.dot(flat))
         if truth:
             error.add(block, (ours - truth[0]).float())
             noise.add(block, (theirs - truth[0]).float())

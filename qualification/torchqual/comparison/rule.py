@@ -28,7 +28,10 @@ def rounding_noise(samples: Sequence[Measurement], precision: Precision, scale: 
     `scale` is the size of the terms, for results that cancel to almost nothing.
     """
     size = max(sample.size.rms for sample in samples)
-    ceiling = max(precision.ceiling * size, min(precision.ceiling, 64 * precision.eps) * scale)
+    # What vanishes at a higher precision is a zero plus rounding, which grows with the number of terms.
+    zero = 1000 * size < max((sample.noise.rms for sample in samples if sample.noise), default=0.0)
+    share = min(8, 4096 * precision.eps) if zero else min(precision.ceiling, 64 * precision.eps)
+    ceiling = max(precision.ceiling * size, share * scale)
     return [sample.noise for sample in samples if sample.noise and sample.noise.rms <= ceiling]
 
 
@@ -38,8 +41,9 @@ def rule_limits(
     error, size = measured.error, measured.size
     assert error is not None
     small = _small_output_room(size.count, precision)
-    # A result that cancelled to nothing has no last place of its own: its terms' is used.
-    least = _least_step(dtype) + (precision.eps * scale if size.rms < precision.eps * scale else 0.0)
+    # A result that cancelled to nothing has no last place of its own: its terms' is used. One that is merely small has.
+    cancelled = size.rms <= min(precision.eps * scale, 2 * max(noise.rms for noise in noises))
+    least = _least_step(dtype) + (precision.eps * scale if cancelled else 0.0)
 
     def floor(magnitude: float, ulps: float) -> float:
         return ulps * small * (precision.eps * magnitude + least)
@@ -47,7 +51,7 @@ def rule_limits(
     def noise(statistic: float, spread: Spread) -> float:
         # Sparse noise, as on the edge of a matte, is fewer samples than it has elements.
         samples = spread.count * (spread.mean / spread.rms) ** 2 if spread.rms else spread.count
-        return statistic * room(max(samples, math.sqrt(spread.count)))
+        return statistic * room(len(noises) * max(samples, math.sqrt(spread.count)))
 
     def limit(name: str, value: float, allowed: list[float], at_least: float, where: str = "") -> Limit:
         return Limit(name, value, max(*allowed, at_least), "rule", where)

@@ -103,16 +103,16 @@ class Gatherer:
         self.patches: dict[str, list[_Patch]] = {}
 
     def add(self, block: Block, error: Tensor) -> None:
-        """Overwrites `error`."""
+        """Overwrites `error`, which must be dense, in any order of axes."""
         bias = self._add_slices(self.signed_sums, block, error) if self.signed else error.new_zeros(())
         size = error.abs_()
         total = self._add_slices(self.sums, block, size)
-        self.totals.append(torch.stack([total, size.square().sum(), size.amax(), bias]))
+        flat = size.as_strided((size.numel(),), (1,))
+        self.totals.append(torch.stack([total, flat.dot(flat), flat.amax(), bias]))
         self.blocks.append(block)
         if self.local:
             self._add_patches(block, size)
         if self.quantile:
-            flat = size.reshape(-1)
             self.bins += torch.bincount(flat.view(torch.int32) >> BIN_SHIFT, minlength=BINS)
             if self.count <= EXACT_P99:
                 self.kept.append(flat)

@@ -79,11 +79,11 @@ class Candidate:
         in_doubt = any(limit.basis == "direct" or (limit.basis == "rule" and limit.used < HOPELESS) for limit in missed)
         if not (in_doubt and reference.golden and any(finding.numeric for finding in first.failures)):
             return first
-        second = judged(list(self._draws(calls)))
+        second = judged(list(self.noise_draws(calls)))
         second.notes.append(f"eager's noise was also sampled on up to {DRAWS} slightly changed inputs")
         return second
 
-    def _draws(self, calls: list[Arguments]) -> Iterator[Reference]:
+    def noise_draws(self, calls: list[Arguments]) -> Iterator[Reference]:
         subject = self.side.subject
         floats = any(tensor.is_floating_point() for tensor in tensors_in(calls).values())
         for seed in range(DRAWS):
@@ -117,7 +117,7 @@ def aligned_random(reference: Reference) -> Iterator[None]:
 
 def _as_stand_in(built: Any, model: Any, target: str) -> Any:
     if isinstance(built, Variant):
-        raise DeclarationError("the variant returned a recipe; in `variants`, call the recipe: aoti(), not aoti")
+        raise DeclarationError("the variant returned a recipe; apply it, as in inductor()(model, example)")
     if isinstance(built, torch.nn.Module) or not callable(built):
         with suppress(DeclarationError):
             locate(built, target)

@@ -1,5 +1,6 @@
 """The child process: one phase of one variant. It writes findings, notes and figures as JSON."""
 
+import gc
 import os
 import sys
 import traceback
@@ -49,6 +50,7 @@ class Phase:
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
         kind = job.declaration()
+        gc.freeze()  # or each collection between two models walks all that was imported
         apply_settings(job.settings)
         self.variant = check_declaration(kind, job.variant)
         self.subject = with_replay(Subject(kind, device, job.options), Path(job.shared))

@@ -80,6 +80,8 @@ def check_declaration(kind: type[Declaration], name: str) -> Variant:
     form = "give a recipe such as inductor(), or a function (model, example) that returns the compiled model"
     if not callable(build):
         raise DeclarationError(f"variant {name!r} is {build!r}, which is not callable; {form}")
+    if inspect.isfunction(build) and build.__module__.startswith("torchqual.recipes."):
+        raise DeclarationError(f"variant {name!r}: call the recipe: {build.__name__}(), not {build.__name__}")
     try:
         inspect.signature(build).bind("model", "example")
     except TypeError as error:

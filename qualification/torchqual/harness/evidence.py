@@ -97,9 +97,10 @@ class Watch:
             self.profiling = False
         covered = 0
         for name, start, end in sorted(internals.operator_spans(profile), key=lambda span: (span[1], -span[2])):
-            if start >= covered and (name == SPAN or name.startswith("aten::")):
+            operator = name.startswith("aten::")
+            if start >= covered and (operator or name == SPAN or internals.is_compiler_span(name)):
                 covered = end
-                if name != SPAN and name.removeprefix("aten::") not in HOUSEKEEPING:
+                if operator and name.removeprefix("aten::") not in HOUSEKEEPING:
                     into[name] += 1
 
 

@@ -192,7 +192,7 @@ class Scheduler:
         if outcome["broke"] or outcome["findings"]:
             task.failures.mkdir(parents=True, exist_ok=True)
             shutil.copy(job.file("log"), task.failures)
-            outcome["log"] = log_tail(job.file("log"))
+            outcome |= {"log": log_tail(job.file("log")), "left_files": True}
         self._finish(task, phase, outcome)
         return f"{label}: {'broke' if outcome['broke'] else 'done'} after {time.monotonic() - started:.0f} s"
 

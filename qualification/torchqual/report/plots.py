@@ -130,7 +130,7 @@ def _clipped(values: list[float]) -> Any:
 def _chart(draw: Callable[[Axes], None]) -> str:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(4.2, 2.5))
-        axes = figure.add_axes((0.16, 0.19, 0.8, 0.68))
+        axes = figure.add_axes((0.16, 0.19, 0.77, 0.68))
         draw(axes)
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
         buffer = io.StringIO()

@@ -23,7 +23,7 @@ def gather(entry: Record, folder: Path) -> Record:
             outcome = read_json(path)
             result |= outcome["record"]
             notes += outcome["notes"]
-            if outcome.get("log") and (outcome["broke"] or outcome["findings"]):
+            if outcome.get("left_files"):
                 result["failure_folder"] = f"{FAILURES}/{entry['slug']}"
     verdict, reason = verdict_of(entry["checks"])
     used = [output["used"] for output in result.get("outputs", []) + result.get("lossy", []) if output["limits"]]

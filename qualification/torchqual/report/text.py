@@ -33,7 +33,7 @@ def margin(left: float | None) -> str:
     """The share of the nearest limit that is unused."""
     if left is None or left >= 0:
         return NONE if left is None else f"{left:.0%}"
-    return "over" if left < -1e6 else f"{1 - left:,.1f}× limit"
+    return "over" if left < -1e6 else f"{1 - left:,.{2 if left > -9 else 0}f}× limit"
 
 
 def verdict_label(result: Record) -> str:

@@ -1,0 +1,82 @@
+"""One correct compile, and the faults planted in it, before each of four gates."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.gate.faults import planted
+from torchqual import Variant
+from torchqual.core.tree import Flat
+from torchqual.harness.declaration import Subject
+from torchqual.harness.observe import Recording
+from torchqual.harness.reference import record_reference
+from torchqual.harness.trial import run_trial
+
+
+def fixed(candidate: Tensor, eager: Tensor, golden: Tensor) -> bool:
+    apart = np.abs(candidate.float().numpy() - eager.float().numpy())
+    return bool(apart.mean() <= 0.002 and np.quantile(apart, 0.99) <= 0.02)
+
+
+def assert_close(candidate: Tensor, eager: Tensor, golden: Tensor) -> bool:
+    torch.testing.assert_close(candidate, eager)
+    return True
+
+
+def same(candidate: Tensor, eager: Tensor, golden: Tensor) -> bool:
+    from torch._dynamo import utils
+
+    return utils.same(eager, candidate, golden.double(), log_error=lambda *_: None)
+
+
+OTHERS: dict[str, Callable[[Tensor, Tensor, Tensor], bool]] = {
+    "mean 0.002, p99 0.02": fixed,
+    "assert_close": assert_close,
+    "dynamo's same": same,
+}
+
+
+def score(subject: Subject, variant: Variant) -> dict[str, Any]:
+    """For "correct" and for each fault, which gates passed it."""
+    reference = record_reference(subject, variant.lossy.step if variant.lossy else None)
+    if reference.golden is None:
+        raise RuntimeError(f"faults cannot be sized: {reference.notes}")
+    trial, calls, golden = run_trial(subject, variant, reference), subject.side().calls(), reference.golden
+    if trial.recording.error:
+        raise RuntimeError(trial.recording.error)
+    # Every fault may ask for the same further samples of the noise.
+    draws, candidate = trial.candidate.noise_draws, trial.candidate
+    drawn = functools.cache(lambda: list(draws(calls)))
+    vars(candidate)["noise_draws"] = lambda _: drawn()
+
+    def passed(recording: Recording) -> dict[str, bool]:
+        triples = [
+            (ours.outputs[path], tensor, truth.outputs[path])
+            for ours, theirs, truth in zip(recording.calls, reference.eager.calls, golden.calls, strict=True)
+            for path, tensor in theirs.outputs.tensors().items()
+        ]
+        verdicts = {"torchqual": not candidate.judge(recording, reference, calls).findings}
+        for name, gate in OTHERS.items():
+            try:
+                verdicts[name] = all(gate(*triple) for triple in triples)
+            except (AssertionError, RuntimeError, ValueError):
+                verdicts[name] = False
+        return verdicts
+
+    first, *rest = trial.recording.calls
+    path, output = next(iter(first.outputs.tensors().items()))
+    results = {"correct": passed(trial.recording)}
+    pairs = [
+        (one.outputs[path], other.outputs[path]) for one, other in zip(reference.eager.calls, golden.calls, strict=True)
+    ]
+    noise = torch.stack([(eager.double() - truth).square().mean() for eager, truth in pairs]).mean().sqrt()
+    for name, faulty in planted(output, *pairs[0], float(noise)):
+        spoilt = replace(first, outputs=Flat(first.outputs | {path: faulty}))
+        results[name] = passed(replace(trial.recording, calls=[spoilt, *rest]))
+    used = max(output.nearest.used for *_, output in trial.judgement.measured if output.nearest)
+    return {"passed": results, "used": used, "findings": [str(each) for each in trial.judgement.findings[:3]]}

@@ -1,0 +1,97 @@
+"""What only a GPU can show: device memory, CUDA graphs and real autotuning."""
+
+import os
+
+import pytest
+import torch
+from projects import UNTIMED, qualify, write
+
+from fixtures import video_transformer
+from fixtures.clip import read_frames
+from fixtures.matting.network import load_matting
+from fixtures.matting.pipeline import FRAMES, matte_clip
+from torchqual import Bounds, buckets, capture, orientations, startup_gate
+from torchqual.core.runtime import release_memory
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+CUDA = "--qualify-device=cuda"
+
+
+def test_the_start_up_gate_frees_the_eager_weights():
+    model, frames = load_matting("cuda"), read_frames(None, FRAMES, (1024, 1024)).cuda()
+    size, before = sum(each.nbytes for each in model.state_dict().values()), torch.cuda.memory_allocated()
+    result = startup_gate(model, [frames], run=matte_clip, bounds=Bounds(mean=0.002, p99=0.02), strict=True)
+    assert result.released_bytes == size
+    assert before - torch.cuda.memory_allocated() >= size
+    assert matte_clip(model, frames).isfinite().all()
+
+
+def test_a_second_package_adds_no_second_copy_of_the_weights():
+    options = {"size": "full"}
+    model, (noise,) = (
+        video_transformer.load_transformer(options, "cuda"),
+        video_transformer.requests(options, "cuda")[0],
+    )
+    example = capture(model, lambda model: video_transformer.sample(options, model, noise))
+    packages = buckets(orientations("hidden_states"))(model, example).forward.packages
+    del model
+    release_memory()
+    # Asked of the driver, since a package may allocate without torch.
+    free, held = torch.cuda.mem_get_info()[0], []
+    for package in packages:
+        package.load("cuda")
+        release_memory()
+        held.append(free - torch.cuda.mem_get_info()[0])
+    print(f"one package holds {held[0] / 2**20:.0f} MiB, two hold {held[1] / 2**20:.0f} MiB")
+    assert 0 < held[1] <= 1.1 * held[0]
+
+
+def test_a_model_that_barely_fits_is_qualified_with_golden(tmp_path):
+    write(
+        tmp_path,
+        """
+        LAYERS, WIDTH = 32, 4096
+        torch.cuda.set_per_process_memory_fraction(1.5 * LAYERS * WIDTH**2 * 2 / torch.cuda.mem_get_info()[1])
+
+        class Large(Qualification):
+            variants = {"jit": inductor()}
+
+            def model(self, device):
+                layers = [nn.Linear(WIDTH, WIDTH, device=device, dtype=torch.bfloat16) for _ in range(LAYERS)]
+                return nn.Sequential(*layers)
+
+            def inputs(self, device):
+                return [torch.randn(64, WIDTH, device=device, dtype=torch.bfloat16)]
+        """,
+    )
+    result = qualify(tmp_path, CUDA).result("jit")
+    assert result["verdict"] == "qualified"
+    assert result["outputs"][0]["noise"] > 0
+    assert not result["latency"]["interleaved"]
+
+
+def test_cuda_graphs_are_safe_in_the_recipe_and_caught_without_it(tmp_path):
+    write(
+        tmp_path,
+        """
+        class Graphs(Net):
+            variants = {
+                "copied": inductor(mode="reduce-overhead"),
+                "declared": inductor(mode="reduce-overhead", copy_outputs=False),
+                "raw": lambda model, example: torch.compile(model, mode="reduce-overhead"),
+            }
+        """,
+    )
+    ran = qualify(tmp_path, CUDA, *UNTIMED)
+    assert ran.verdicts == {"copied": "qualified", "declared": "qualified", "raw": "failed"}
+    assert "overwritten by a later call" in ran.result("raw")["reason"]
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="this torch keeps most of its tuning results itself")
+@pytest.mark.parametrize("repaired", [True, False])
+def test_only_with_the_repair_does_a_warm_start_time_nothing(pytestconfig, tmp_path, repaired):
+    decoder = ["qualification/test_video_vae.py::VAEDecode", "--size=smoke", "-k", "restart", CUDA]
+    environment = os.environ | {"TORCHQUAL_AUTOTUNE_REUSE": str(int(repaired))}
+    result = qualify(pytestconfig.rootpath, *decoder, report=tmp_path, env=environment).result("static")
+    assert result["verdict"] == ("qualified" if repaired else "failed")
+    assert (result["startup"]["warm_retuned"] == 0) == repaired
