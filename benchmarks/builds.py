@@ -106,9 +106,8 @@ def main() -> None:
     print(f"the cold build is {stock['cold_s'] / ours['cold_s']:.2f}× as fast")
     if gate and "bare" in ours:
         print(f"the stand-in takes {ours['stand-in'] / ours['bare']:.3f}× the bare compiled call")
-        print(
-            f"qualifying takes {gate.result():.0f} s, {gate.result() / ours['script_s']:.2f}× a script that compiles and calls"
-        )
+        ratio = gate.result() / ours["script_s"]
+        print(f"qualifying takes {gate.result():.0f} s, {ratio:.2f}× a script that compiles and calls")
 
 
 if __name__ == "__main__":

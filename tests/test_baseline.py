@@ -89,6 +89,25 @@ def test_timings_from_other_hardware_are_not_compared(runs):
     assert [(worse, "were not compared" in text) for worse, text in changes] == [(False, True)]
 
 
+def test_a_class_that_moved_to_another_file_is_followed(runs):
+    moved = json.loads(json.dumps(runs[1].report).replace("test_model.py", "other/test_moved.py"))
+    changes = [(worse, text.partition("::")[2]) for worse, text in baseline.diff(runs[0].report, moved)]
+    assert changes == [(worse, text.partition("::")[2]) for worse, text in baseline.diff(*(r.report for r in runs))]
+
+
+def test_a_check_that_is_now_skipped_has_vanished(runs):
+    new = runs[0].report
+    new["results"][0]["checks"][3]["status"] = "skipped"
+    assert baseline.diff(runs[0].report, new) == [
+        (True, "test_model.py::Gated[same]: the check error held, and is now skipped")
+    ]
+
+
+def test_a_baseline_that_measured_nothing_is_refused(runs, pytester):
+    path = pytester.makefile(".json", json.dumps(runs[0].report | {"results": []}))
+    assert "measured nothing" in pytester.runpytest(f"--qualify-baseline={path}").stderr.str()
+
+
 def test_diff_lists_the_same_regressions(runs, capsys):
     before, after = (str(ran.folder) for ran in runs)
     assert main(["diff", before, before]) == 0

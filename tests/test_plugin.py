@@ -13,6 +13,7 @@ class AnyName(Net):
     variants = {
         "good": traced,
         "wrong": off_by(1e-3),
+        "reshaped": lambda model, example: traced(lambda x: model(x)[None], example),
         "misdeclared": "inductor",
         "elsewhere": Variant(traced, needs=Hardware("cuda")),
         "lossy": Variant(traced, lossy=Lossy(rounded, Bounds(relative_rms=0.05))),
@@ -51,6 +52,7 @@ def test_each_variant_gets_its_own_verdict(ran):
     assert ran.verdicts == {
         "good": "qualified",
         "wrong": "failed",
+        "reshaped": "failed",
         "misdeclared": "incomplete",
         "elsewhere": "skipped",
         "lossy": "qualified",
@@ -70,6 +72,10 @@ def test_the_terminal_names_each_cause(ran):
         "torchqual: AnyName[good] build: done",
     ):
         assert text in ran.output
+
+
+def test_values_that_could_not_be_compared_have_not_held(ran):
+    assert [ran.check("reshaped", name)["status"] for name in ("structure", "error")] == ["failed", "not run"]
 
 
 def test_options_reach_the_children(ran):

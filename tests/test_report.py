@@ -133,6 +133,14 @@ def test_junit_carries_names_as_text_and_the_verdicts_and_figures(ran):
     assert float(verdicts["timed"]["torchqual.speedup"]) == ran.result("timed")["latency"]["speedup"]
 
 
+def test_a_pass_without_the_error_check_does_not_say_ship(ran):
+    result = ran.result("timed")
+    report = ran.report | {"verdict": "qualified", "results": [result]}
+    assert "Qualified: may ship" in render(report)
+    result["checks"][3]["status"] = "deselected"
+    assert "Qualified on the selected checks only" in render(report)
+
+
 def test_pictures_give_way_to_the_size_limit(ran):
     report = copy.deepcopy(ran.report)
     result = ran.result(MARKUP)

@@ -4,7 +4,10 @@ import json
 import os
 
 import pytest
+from filelock import FileLock, Timeout
 from projects import qualify, write
+
+from torchqual.harness.timing import timing_in_turns
 
 SUITE = """
 def changing(model, example):
@@ -80,6 +83,21 @@ def test_the_times_go_through_pytest_benchmark(ran):
     assert medians["test_restart[steady]"] == pytest.approx(result["startup"]["warm_s"])
     for side in ("eager", "compiled"):
         assert medians[f"test_{side}_latency[steady]"] == pytest.approx(result["latency"][side]["median_s"])
+
+
+def test_a_build_times_its_kernels_only_while_no_neighbour_does(tmp_path):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    neighbour = FileLock(tmp_path / "lock", timeout=0)
+
+    def kernel():
+        with pytest.raises(Timeout):
+            neighbour.acquire()
+
+    with timing_in_turns(tmp_path / "lock"):
+        benchmarker.benchmark_cpu(kernel, warmup=1, rep=1)
+        with neighbour:
+            assert neighbour.is_locked
 
 
 def test_the_users_cache_is_untouched(ran):

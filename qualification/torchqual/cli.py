@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import torchqual
-from torchqual.report import baseline, record, terminal
+from torchqual.report import baseline, github, record, terminal
 from torchqual.report.files import ReportError, read_report, write_report
 from torchqual.scaffold import RECIPES, ScaffoldError, declaration_source
 
@@ -113,6 +113,7 @@ def _check(args: argparse.Namespace, pytest_args: list[str]) -> int:
 def _report(args: argparse.Namespace, _: list[str]) -> int:
     merged = record.merge([read_report(path) for path in args.reports])
     write_report(args.output, merged)
+    github.write_job_summary(merged)
     print(
         f"torchqual: {merged['verdict']}",
         *terminal.summary(merged),

@@ -6,7 +6,6 @@ import shutil
 import time
 import uuid
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -103,6 +102,7 @@ class Recorder:
         results = [
             record.gather(entry, settings.work / entry["slug"]) for entry in entries if record.is_selected(entry)
         ]
+        ids = [entry["id"] for entry in entries]
         run = {
             "id": uuid.uuid4().hex,
             "device": plan["device"],
@@ -113,11 +113,11 @@ class Recorder:
             "duration_s": time.monotonic() - self.since,
             "jobs": self.jobs,
             "shard": settings.shard and list(settings.shard),
-            "collected": [entry["id"] for entry in entries],
+            "collected": ids,
             "problems": ["the run has not finished: it is still going, or it was killed"]
             if unfinished
             else list(dict.fromkeys(self.problems)),
-            "regressions": baseline.vanished(settings.baseline, entries, results)
+            "regressions": baseline.vanished(settings.baseline, ids, results)
             if settings.baseline and not unfinished and not self.problems
             else [],
         }
@@ -125,9 +125,8 @@ class Recorder:
         if unfinished:
             shutil.rmtree(settings.report / record.FAILURES, ignore_errors=True)
         write_report(settings.report, report)
-        if not unfinished and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
-            with Path(summary).open("a", encoding="utf-8", errors="replace") as file:
-                file.write(github.job_summary(report))
+        if not unfinished:
+            github.write_job_summary(report)
         return report
 
 
@@ -144,5 +143,6 @@ def _ending(report: pytest.TestReport) -> dict[str, Any] | None:
             if isinstance(report.longrepr, tuple)
             else getattr(report, "wasxfail", "")
         )
-        return {"status": "skipped", "messages": [reason]}
+        # pytest-benchmark's --benchmark-skip and --benchmark-only select by skipping.
+        return {"status": "deselected" if "(--benchmark-" in reason else "skipped", "messages": [reason]}
     return {"status": "held"} if report.when == "call" else None

@@ -66,6 +66,10 @@ class Settings:
                 baseline = read_report(here / option.qualify_baseline)
             except ReportError as error:
                 raise pytest.UsageError(f"--qualify-baseline: {error}") from None
+            if not any("outputs" in result for result in baseline["results"]):
+                raise pytest.UsageError(
+                    f"--qualify-baseline: the run behind {option.qualify_baseline} measured nothing"
+                )
         if option.qualify_device is not None and not worker:
             from torchqual.harness.environment import resolve_device
 

@@ -63,6 +63,8 @@ class Verdicts:
                 log=outcome["log"] if raised else "",
             )
         self.measured(phase, key)
+        if self.check in ("finite", "error") and any(each["check"] == "structure" for each in outcome["findings"]):
+            self.end("not run", "an output has another structure than eager's, so its values cannot be compared")
 
     def _diagnosis(self, phase: str, status: str) -> list[str]:
         if (
@@ -93,7 +95,8 @@ class Verdicts:
             self.run.outcome(self.task, "warm")
         assert self.run.settings.baseline
         result = gather(self.entry, self.task.folder)
-        changes = baseline.changes_of(result, self.run.environment, self.run.settings.baseline)
+        earlier = baseline.followed(self.run.settings.baseline, list(self.run.entries))
+        changes = baseline.changes_of(result, self.run.environment, earlier)
         write_json(self.task.folder / "baseline.json", {"record": {"changes": changes}, "notes": []})
         if worse := [f"baseline: {change['text']}" for change in changes if change["regression"]]:
             self.end("failed", *worse)

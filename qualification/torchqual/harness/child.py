@@ -26,7 +26,7 @@ from torchqual.harness.judge import Finding, Judgement
 from torchqual.harness.observe import Recording
 from torchqual.harness.picture import picture
 from torchqual.harness.reference import Identity, Reference, with_replay
-from torchqual.harness.timing import cache_evidence, latency_record, time_sides
+from torchqual.harness.timing import cache_evidence, latency_record, time_sides, timing_in_turns
 from torchqual.report.files import read_json, write_json
 
 MOST_OUTPUTS = 200
@@ -55,7 +55,7 @@ class Phase:
         self.variant = check_declaration(kind, job.variant)
         self.subject = with_replay(Subject(kind, device, job.options), Path(job.shared))
         self.reference = Reference.load(Path(job.reference))
-        with aligned_random(self.reference):
+        with aligned_random(self.reference), timing_in_turns(self.folder.with_name(f"{device}.lock")):
             if job.phase == "build":
                 with self.watch.active():
                     self.build()

@@ -293,7 +293,8 @@ def _explained(finding: Finding, found: list[Finding], candidate: Recording, ref
         "state, as eager's result depends on earlier calls" if reference.stateful or call.state else "",
         f"a stale graph on a later call, as {(scalars + shapes)[0]} is dynamic" if scalars + shapes else "",
     ]
-    cause = "; or ".join(filter(None, causes)) or "a stale graph or result on a later call"
+    otherwise = "a stale graph on a later call, or a fault that only this input shows"
+    cause = "; or ".join(filter(None, causes)) or otherwise
     return replace(finding, text=f"{finding.text}. Call 1 is right; likely cause: {cause}")
 
 

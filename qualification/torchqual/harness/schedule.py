@@ -25,6 +25,7 @@ from torchqual.harness.reference import Reference, record_reference, with_replay
 from torchqual.report.files import read_json, write_json
 
 GIB = 2**30
+BUILD_COSTS = {"autotune": 3, "buckets": 2, "aoti": 1}
 Outcome = dict[str, Any]
 
 
@@ -77,8 +78,10 @@ class Scheduler:
         peaks = {task.label: Reference.load(task.reference).peak_bytes for task in ready}
         jobs = max(1, min(jobs or default_jobs(self.device, max(peaks.values(), default=0)), len(ready)))
 
-        def expected_length(task: Task) -> tuple[bool, int]:
-            return "autotune" in repr(check_declaration(task.kind, task.variant).settings), peaks[task.label]
+        def expected_length(task: Task) -> tuple[int, int]:
+            """Autotuning takes longest, and then packages, which also compile a C++ wrapper each."""
+            settings = repr(check_declaration(task.kind, task.variant).settings)
+            return sum(cost for word, cost in BUILD_COSTS.items() if word in settings), peaks[task.label]
 
         self._run([(task, "build") for task in sorted(ready, key=expected_length, reverse=True)], jobs)
         return jobs

@@ -5,10 +5,12 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from torchqual import _torch_internals as internals
 from torchqual.core.runtime import synchronize
@@ -18,6 +20,30 @@ from torchqual.harness.declaration import Arguments, Side
 from torchqual.harness.observe import call_with_gradients
 
 WARM_UP, LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 7, 200, 2.0
+PATIENCE_S = 30
+
+
+@contextmanager
+def timing_in_turns(lock_file: Path) -> Iterator[None]:
+    """Builds that share a device time their kernels one at a time, so that a neighbour picks no winner for them."""
+    lock, patience = FileLock(lock_file), PATIENCE_S
+
+    def in_turn(function: Call) -> Call:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            nonlocal patience
+            with ExitStack() as stack:
+                try:
+                    stack.enter_context(lock.acquire(timeout=patience, poll_interval=0.002))
+                    patience = PATIENCE_S
+                except Timeout:  # a neighbour that hangs must cost only its own variant
+                    patience = 0
+                return function(*args, **kwargs)
+
+        return timed
+
+    with internals.watch_kernel_timing(in_turn):
+        yield
 
 
 @contextmanager

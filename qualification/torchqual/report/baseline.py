@@ -17,18 +17,33 @@ CREEP_ELSEWHERE = 0.25
 DRIFT_GPU, DRIFT_CPU = 0.1, 0.25
 
 
-def vanished(baseline: Record, entries: list[Record], results: list[Record]) -> list[str]:
-    """Variants of the baseline that this run does not have. One that is only deselected is still there."""
-    collected, skipped = {entry["id"] for entry in entries}, {r["id"]: r for r in results if r["verdict"] == "skipped"}
-    found = []
-    for before in baseline["results"]:
-        if before["id"] not in collected:
-            found.append(f"baseline: {before['id']} has vanished")
-        elif before["id"] in skipped and before["verdict"] == "qualified":
-            found.append(
-                f"baseline: {before['id']} was qualified, and is now skipped: {skipped[before['id']]['reason']}"
+def followed(baseline: Record, ids: list[str]) -> Record:
+    """The baseline under today's `ids`: a class that moved to another file is still the same class."""
+    earlier = {result["id"] for result in baseline["results"]}
+    arrived = {each.partition("::")[2]: each for each in ids if each not in earlier}
+    moved = {each: arrived.pop(each.partition("::")[2], each) for each in sorted(earlier - set(ids))}
+    return baseline | {"results": [each | {"id": moved.get(each["id"], each["id"])} for each in baseline["results"]]}
+
+
+def vanished(baseline: Record, ids: list[str], results: list[Record]) -> list[str]:
+    """What the baseline had, and this run has lost or skips. What is only deselected is still there."""
+    by_id, found = {result["id"]: result for result in results}, []
+    for before in followed(baseline, ids)["results"]:
+        now = by_id.get(before["id"])
+        if before["id"] not in ids:
+            found.append(f"{before['id']} has vanished")
+        elif now and now["verdict"] == "skipped":
+            found += [f"{now['id']} was qualified, and is now skipped: {now['reason']}"] * (
+                before["verdict"] == "qualified"
             )
-    return list(dict.fromkeys(found))
+        elif now:
+            held = {check["name"] for check in before["checks"] if check["status"] == "held"}
+            found += [
+                f"{now['id']}: the check {check['name']} held, and is now skipped"
+                for check in now["checks"]
+                if check["status"] == "skipped" and check["name"] in held
+            ]
+    return [f"baseline: {text}" for text in dict.fromkeys(found)]
 
 
 def changes_of(result: Record, environment: Record, baseline: Record) -> list[Record]:
@@ -56,8 +71,9 @@ def changes_of(result: Record, environment: Record, baseline: Record) -> list[Re
 
 def diff(old: Record, new: Record) -> list[Change]:
     """Every change between two reports."""
-    entries = [{"id": each} for run in new["runs"] for each in run["collected"]]
-    changes = [(True, text.removeprefix("baseline: ")) for text in vanished(old, entries, new["results"])]
+    ids = [each for run in new["runs"] for each in run["collected"]]
+    old = followed(old, ids)
+    changes = [(True, text.removeprefix("baseline: ")) for text in vanished(old, ids, new["results"])]
     earlier = {result["id"]: result["verdict"] for result in old["results"]}
     for result in new["results"]:
         if (was := earlier.get(result["id"])) != result["verdict"] and result["verdict"] != "skipped":

@@ -1,5 +1,6 @@
 """The job summary and annotations for GitHub Actions."""
 
+import os
 import re
 from typing import Any
 
@@ -7,6 +8,12 @@ from torchqual.report import text
 from torchqual.report.terminal import printable
 
 Record = dict[str, Any]
+
+
+def write_job_summary(report: Record) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(path, "a", encoding="utf-8", errors="replace") as file:
+            file.write(job_summary(report))
 
 
 def job_summary(report: Record) -> str:
@@ -32,10 +39,9 @@ def annotations(report: Record) -> list[str]:
 
 
 def _explanations(result: Record) -> list[str]:
-    changes = [
-        change["text"] for change in result.get("changes", []) if f"baseline: {change['text']}" != result["reason"]
-    ]
-    return [line[:500] for line in (result["known_failure"], result["reason"], *changes) if line]
+    causes = text.causes(result)
+    changes = [change["text"] for change in result.get("changes", []) if f"baseline: {change['text']}" not in causes]
+    return [line[:500] for line in (result["known_failure"], *causes, *changes) if line]
 
 
 def _markdown(words: str) -> str:

@@ -26,7 +26,7 @@ def summary(report: dict[str, Any]) -> list[str]:
         for result in results
         for line in (
             result["known_failure"],
-            (result["reason"] or "").partition("\n")[0],
+            *(cause.partition("\n")[0] for cause in text.causes(result)),
             result.get("diagnosis", {}).get("summary"),
         )
         if line

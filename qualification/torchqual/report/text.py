@@ -7,6 +7,7 @@ from torchqual.report.record import is_excused
 Record = dict[str, Any]
 NONE = "–"
 COLUMNS = ("model", "variant", "verdict", "margin", "speed-up", "cold start", "warm start")
+CORE = ("compiled_code_ran", "structure", "finite", "error", "side_effects", "gradients", "lossy_budget")
 ORDER = {"failed": 0, "incomplete": 1, "known failure": 2, "qualified": 3, "skipped": 4}
 
 
@@ -36,8 +37,29 @@ def margin(left: float | None) -> str:
     return "over" if left < -1e6 else f"{1 - left:,.{2 if left > -9 else 0}f}× limit"
 
 
+def shown_margin(result: Record) -> float | None:
+    """Room under the error limits means nothing where another check stops the variant."""
+    left = result["margin"]
+    return left if result["verdict"] == "qualified" or (left is not None and left < 0) else None
+
+
+def causes(result: Record) -> list[str]:
+    """The first message of each check that failed or proved nothing, or else the verdict's reason."""
+    found = [c["messages"][0] for c in result["checks"] if c["status"] in ("failed", "incomplete") and c["messages"]]
+    return list(dict.fromkeys(filter(None, [result["reason"], *found])))
+
+
 def verdict_label(result: Record) -> str:
     return "known failure" if is_excused(result) else result["verdict"]
+
+
+def headline(report: Record) -> str:
+    if report["verdict"] != "qualified":
+        return "✗ Failed: do not ship" if report["verdict"] == "failed" else "? Incomplete: not proved"
+    ran = [result for result in report["results"] if result["verdict"] == "qualified"]
+    if any(check["name"] in CORE and check["status"] != "held" for result in ran for check in result["checks"]):
+        return "✓ Qualified on the selected checks only"
+    return "✓ Qualified: may ship" + (", but for the known failures" if any(map(is_excused, report["results"])) else "")
 
 
 def worst_first(report: Record) -> list[Record]:
@@ -50,7 +72,7 @@ def row(result: Record) -> list[str]:
         result["model"],
         result["variant"],
         verdict_label(result),
-        margin(result["margin"]),
+        margin(shown_margin(result)),
         f"{latency['speedup']:.2f}×" if latency else NONE,
         duration(startup.get("cold_s")),
         duration(startup.get("warm_s")),
@@ -76,10 +98,9 @@ def speaks_for(report: Record) -> list[str]:
 def left_out(report: Record) -> list[str]:
     """What was deselected or could not be measured."""
     lines = []
-    for status in ("deselected", "not measured"):
-        names = dict.fromkeys(
-            c["name"] for result in report["results"] for c in result["checks"] if c["status"] == status
-        )
+    checks = [check for result in report["results"] if result["verdict"] != "skipped" for check in result["checks"]]
+    for status in ("deselected", "skipped", "not measured"):
+        names = dict.fromkeys(check["name"] for check in checks if check["status"] == status)
         lines += [f"checks {status}: {', '.join(names)}"] * bool(names)
     shards = [f"{run['shard'][0]}/{run['shard'][1]}" for run in report["runs"] if run["shard"]]
     lines += [f"shards run: {', '.join(shards)}"] * bool(shards)
