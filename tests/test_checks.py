@@ -221,6 +221,36 @@ def test_a_result_that_is_zero_but_for_rounding_raises_no_alarm(dtype):
     assert judged(kind, planted(lambda f, x: f(x) + 100)).failures
 
 
+def running_sum(x):
+    return torch.from_numpy(x.numpy().cumsum(0)[-1])
+
+
+def test_adding_in_another_order_raises_no_alarm():
+    kind = declare(lambda: lambda x: x.sum(0), lambda: [torch.rand(4000, 2000)])
+    found = judged(kind, planted(lambda f, x: (f(x), running_sum(x))[1]))
+    assert said(found) == ""
+    assert "also sampled" in found.notes[-1]
+    assert judged(kind, planted(lambda f, x: f(x) * 1.00002)).failures
+
+
+def test_nor_does_it_inside_a_norm():
+    def by_running_sums(f, x):
+        f(x)
+        centred = x - running_sum(x[0].T)[:, None] / 4000
+        return centred * (running_sum(centred[0].square().T)[:, None] / 4000 + 1e-5).rsqrt()
+
+    kind = declare(lambda: nn.InstanceNorm1d(32), lambda: [1 + torch.rand(1, 32, 4000)])
+    assert said(judged(kind, planted(by_running_sums))) == ""
+    assert judged(kind, planted(lambda f, x: f(x) + 1e-4)).failures
+
+
+def test_nor_in_the_gradients_of_a_batch_norm():
+    def model():
+        return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+
+    assert said(judged(declare(model, lambda: [torch.randn(8, 3, 32, 32)], gradients=True), inductor())) == ""
+
+
 def test_an_output_much_smaller_than_its_inputs_is_judged_at_its_own_size():
     kind = declare(lambda: lambda x: (x / 100).softmax(-1), lambda: [(255 * torch.rand(8, 100)).bfloat16()])
     assert said(judged(kind, traced)) == ""

@@ -61,6 +61,13 @@ def writes_in_place(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def decomposition(operator: Any) -> Call | None:
+    """The operator in terms of simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)
+
+
 # AOTInductor
 
 

@@ -1,6 +1,6 @@
 """What rounding can explain at each working precision. docs/rule.md gives the calibration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,7 +27,16 @@ FLOAT16 = Precision("float16", 2**-10, 1, 0.5, 0.1, (5e-3, 2.5e-2, 0.1))
 BFLOAT16 = Precision("bfloat16", 2**-7, 1, 0.5, 0.1, (0.05, 0.2, 0.6))
 FLOAT8 = Precision("float8", 2**-3, 0.5, 0.25, 0.1, (0.1, 0.5, 1.0))
 
+LONG_SUM = 16
+
 _BY_DTYPE = {torch.float64: FLOAT64, torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+
+
+def for_long_sums(precision: Precision) -> Precision:
+    """Eager may add thousands of terms pairwise or in fp64, and a kernel one by one. 16-bit sums are kept in fp32."""
+    if precision.eps > FLOAT32.eps:
+        return precision
+    return replace(precision, floor=LONG_SUM * precision.floor, bias_floor=LONG_SUM * precision.bias_floor)
 
 
 def precision_of(dtype: torch.dtype) -> Precision:
@@ -40,4 +49,4 @@ def effective_precision(output: torch.dtype, working: Precision | torch.dtype | 
     if working is None:
         return FLOAT32_OR_TF32 if own is FLOAT32 else own
     working = precision_of(working) if isinstance(working, torch.dtype) else working
-    return working if working.eps > own.eps else own
+    return working if working.eps >= own.eps else own

@@ -65,7 +65,8 @@ def rule_limits(
             "bias",
             abs(error.bias),
             [noise(max(n.rms, MEAN * abs(n.bias)), n) for n in noises],
-            floor(size.mean, precision.bias_floor),
+            # An error that all elements share, as from one sum that divides them, biases only as far as they do.
+            floor(max(abs(size.bias), size.mean / 4), precision.bias_floor),
         ),
     ]
     slices = [

@@ -104,7 +104,7 @@ class Gatherer:
 
     def add(self, block: Block, error: Tensor) -> None:
         """Overwrites `error`, which must be dense, in any order of axes."""
-        bias = self._add_slices(self.signed_sums, block, error) if self.signed else error.new_zeros(())
+        bias = self._add_slices(self.signed_sums, block, error) if self.signed else error.sum()
         size = error.abs_()
         total = self._add_slices(self.sums, block, size)
         flat = size.as_strided((size.numel(),), (1,))

@@ -11,6 +11,7 @@ import torch
 from torchqual import _torch_internals as internals
 from torchqual.core.errors import DeclarationError
 from torchqual.core.runtime import release_memory, seed_everything, synchronize
+from torchqual.core.summation import RunningSums
 from torchqual.core.target import locate, parameters_of, stand_in
 from torchqual.core.tree import clone, has_storage, tensors_in
 from torchqual.harness.declaration import Arguments, Side
@@ -96,7 +97,9 @@ class Candidate:
             changed = clone(calls)
             with suppress(Exception):  # the model may refuse the changed inputs, or a second copy may not fit
                 _jitter(list(tensors_in(changed).values()), seed)
-                yield reference_for(side(), lambda: side(golden=True), changed)
+                with RunningSums(seed) if seed % 2 else nullcontext():
+                    drawn = reference_for(side(), lambda: side(golden=True), changed)
+                yield drawn
             release_memory()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from torchqual.comparison import Bounds, Comparison, OutputComparison, compare
+from torchqual.comparison.precision import for_long_sums
 from torchqual.core.tree import Flat
 from torchqual.harness.observe import CallRecord, Recording
 from torchqual.harness.reference import Reference
@@ -153,7 +154,7 @@ class _Judge:
             of(reference.eager),
             golden=of(golden) if golden else None,
             bounds=bounds,
-            precision=reference.precision,
+            precision=for_long_sums(reference.precision) if check == "gradients" else reference.precision,
             draws=[(of(drawn), of(truth)) for drawn, truth in pairs],
             scale=scale,
             device=self.device,
