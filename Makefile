@@ -21,6 +21,5 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable ".[suite]"
+	$(BIN)/pip install --quiet "$(TORCH)" --requirement requirements-dev.txt --editable ".[suite]"
 	touch $@

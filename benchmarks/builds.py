@@ -4,6 +4,7 @@ Every figure comes from a fresh process with empty caches, one at a time unless 
 """
 
 import argparse
+import importlib
 import json
 import os
 import statistics
@@ -17,20 +18,20 @@ from typing import Any
 
 import torch
 
-from qualification.test_video_transformer import FRAMES, VideoTransformer
-from qualification.test_video_vae import VAEDecode
 from torchqual import TUNED, buckets, fp8, orientations, vae3d
 from torchqual.core.process import run_module
 from torchqual.harness.candidate import Candidate
-from torchqual.harness.declaration import Side, Subject
+from torchqual.harness.declaration import Declaration, Side, Subject
 from torchqual.harness.environment import resolve_device
 from torchqual.harness.observe import call_with_gradients
 from torchqual.harness.timing import time_sides
 from torchqual.recipes.autotune import SWITCH
 
+# By name, since a type checker knows these files as top-level modules.
+vae, transformer = (importlib.import_module(f"qualification.test_video_{name}") for name in ("vae", "transformer"))
 SYSTEMS: dict[str, tuple[Any, Any]] = {
-    "decoder": (VAEDecode, vae3d()),
-    "tuned-fp8": (VideoTransformer, fp8(buckets(orientations("hidden_states"), FRAMES, TUNED))),
+    "decoder": (vae.VAEDecode, vae3d()),
+    "tuned-fp8": (transformer.VideoTransformer, fp8(buckets(orientations("hidden_states"), transformer.FRAMES, TUNED))),
 }
 
 
@@ -57,7 +58,7 @@ def build(job: Path) -> None:
 def _bare(side: Side) -> Side:
     """The decoder's compiled function without the recipe around it."""
 
-    class Bare(VAEDecode):
+    class Bare(Declaration):
         def run(self, model: Any, latent: torch.Tensor) -> Any:
             return model._decode.functions["static"](latent)
 

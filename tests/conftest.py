@@ -12,7 +12,8 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
     for name, value in QUICK.items():
         patch.setenv(name, os.environ.get(name, value))
-    for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):  # planted failures are not this job's
+    # The runs that tests start are no workers of this one, and their planted failures are not this job's.
+    for name in ("PYTEST_XDIST_WORKER", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
         patch.delenv(name, raising=False)
 
 

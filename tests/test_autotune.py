@@ -25,6 +25,7 @@ from torchqual import Example, inductor, reuse_autotuning
 from torchqual.recipes import autotune
 
 OLD_TORCH = torch.__version__ < "2.12"
+pytestmark = pytest.mark.skipif(torch.__version__ >= "2.14", reason="the repair leaves this torch alone")
 needs_triton = pytest.mark.skipif(not triton_compat.HAS_TRITON, reason="Triton is not installed")
 
 

@@ -103,6 +103,14 @@ def test_a_check_that_is_now_skipped_has_vanished(runs):
     ]
 
 
+def test_an_output_that_is_no_longer_returned_has_vanished(runs):
+    old = runs[0].report
+    old["results"][0]["output_paths"].append("output.depth")
+    assert baseline.diff(old, runs[0].report) == [
+        (True, "test_model.py::Gated[same]: outputs have vanished: output.depth")
+    ]
+
+
 def test_a_baseline_that_measured_nothing_is_refused(runs, pytester):
     path = pytester.makefile(".json", json.dumps(runs[0].report | {"results": []}))
     assert "measured nothing" in pytester.runpytest(f"--qualify-baseline={path}").stderr.str()

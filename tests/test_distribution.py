@@ -5,6 +5,7 @@ from projects import UNTIMED, Ran, qualify, write
 
 from torchqual.cli import main
 from torchqual.report.files import read_report
+from torchqual.report.record import merge
 
 EXPECTED = {"good": "qualified", "wrong": "failed", "elsewhere": "skipped"}
 
@@ -52,3 +53,8 @@ def test_so_do_two_shards_and_a_missing_one_is_incomplete(project):
     alone = read_report(project / "one")
     assert alone["verdict"] == "incomplete"
     assert "on cpu is missing" in alone["reasons"][0]
+
+    reports = [shard.report for shard in shards]
+    assert merge(reports)["reasons"] == []
+    reports[0]["runs"][0]["options"]["checkpoint"] = "another"
+    assert len(merge(reports)["reasons"]) == 2

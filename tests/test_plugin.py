@@ -98,6 +98,24 @@ def test_a_failure_leaves_its_tensors(ran):
     assert torch.allclose(tensors["compiled"]["output"], tensors["eager"]["output"] + 1e-3)
 
 
+def test_compiler_settings_reach_the_children_and_a_deselected_failure_is_named(pytester):
+    pytester.makeconftest("def pytest_configure():\n import torch._dynamo\n torch._dynamo.config.recompile_limit = 64")
+    write(
+        pytester.path,
+        """
+        def checking(model, example):
+            assert torch._dynamo.config.recompile_limit == 64
+            return off_by(1)(model, example)
+
+        class Configured(Net):
+            variants = {"v": checking}
+        """,
+    )
+    result = pytester.runpytest_subprocess("-k", "structure")
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*a check that was left out would not have held: values: call 1*"])
+
+
 def test_a_known_failure_is_excused_until_it_passes(pytester):
     write(
         pytester.path,

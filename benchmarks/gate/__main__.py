@@ -71,7 +71,7 @@ def main() -> int:
     parser.add_argument("--log", type=Path, help="a JSON line for each case")
     args = parser.parse_args()
     device = resolve_device(args.device)
-    options = {"size": "smoke" if device.type == "cpu" else "full", "clip": None, "checkpoints": {}}
+    options: dict[str, Any] = {"size": "smoke" if device.type == "cpu" else "full", "clip": None, "checkpoints": {}}
     records = []
     for group in args.groups or ["pretrained", "programs", *["systems"] * (device.type == "cuda")]:
         for name, kind, variant in cases(group, args):

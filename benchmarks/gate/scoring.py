@@ -46,7 +46,11 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
     reference = record_reference(subject, variant.lossy.step if variant.lossy else None)
     if reference.golden is None:
         raise RuntimeError(f"faults cannot be sized: {reference.notes}")
-    trial, calls, golden = run_trial(subject, variant, reference), subject.side().calls(), reference.golden
+    trial, calls, golden = (
+        run_trial(subject, variant, reference),
+        reference.settled(subject).side().calls(),
+        reference.golden,
+    )
     if trial.recording.error:
         raise RuntimeError(trial.recording.error)
     # Every fault may ask for the same further samples of the noise.

@@ -3,8 +3,10 @@
 Imports are inside the functions, because importing dynamo takes seconds.
 """
 
+import importlib
 import logging
 import sys
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "pytree"]
 
 Call = Callable[..., Any]
+EAGER_USERS_OF_DYNAMO = ("/torch/_higher_order_ops/", "/torch/nn/attention/")
 
 # Settings and caches
 
@@ -30,14 +33,36 @@ def inductor_settings(changes: dict[str, Any]) -> Any:
     return config.patch(changes)
 
 
-def inductor_fingerprint() -> str:
-    """The torch build, and every Inductor setting that can change generated code."""
+def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
+    """The torch build, and every Inductor setting that can change generated code, with `options` on top."""
     from torch._inductor import config
     from torch._inductor.codecache import torch_key
 
     settings = config.save_config_portable()
     settings.pop("aot_inductor.metadata", None)  # every package build writes to it
-    return repr((torch_key().hex(), sorted(settings.items())))
+    # Custom passes are not portable, and one without a `uuid` could have changed unseen.
+    names = vars(config)["_config"]
+    settings |= {name: value for name in names if callable(value := getattr(config, name))}
+    passes = [
+        each for name in names if name.endswith("_pass") for each in pytree.tree_leaves(getattr(config, name))
+    ]
+
+    def identity(value: Any) -> Any:
+        return ((hasattr(value, "uuid") and value.uuid()) or uuid.uuid4()) if callable(value) else value
+
+    return repr((torch_key().hex(), pytree.tree_map(identity, [sorted((settings | (options or {})).items()), passes])))
+
+
+def changed_settings() -> dict[str, dict[str, Any]]:
+    """By module, the compiler's settings that differ from their defaults."""
+    names = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+    return {name: sys.modules[name]._get_dict(skip_default=True) for name in names if name in sys.modules}
+
+
+def change_settings(changed: dict[str, dict[str, Any]]) -> None:
+    for module, settings in changed.items():
+        for name, value in settings.items():
+            setattr(importlib.import_module(module), name, value)
 
 
 def cuda_graphs_by_default() -> bool:
@@ -149,6 +174,9 @@ def watch_compiled_code(around: Callable[[str, Call], Call], on_compile: Callabl
 
     def call_user_compiler(*args: Any, **kwargs: Any) -> Call:
         function: Any = backend(*args, **kwargs)
+        # torch.cond, flex attention and their like go through dynamo in eager too.
+        if any(folder in args[0].co_fields["co_filename"] for folder in EAGER_USERS_OF_DYNAMO):
+            return function
         on_compile()
         # Dynamo compiles a lazy graph module through its `forward`, which it recognises by identity.
         if hasattr(module := getattr(function, "__self__", function), "force_recompile"):

@@ -140,15 +140,15 @@ class Run:
     def compiled(self, item: pytest.Function) -> Iterator[Any]:
         verdicts = self.verdicts(item)
         verdicts.measured("build", "outputs")  # a build that crashed its child must not be tried in this process
-        task = verdicts.task
+        task, reference = verdicts.task, Reference.load(verdicts.task.reference)
 
         def build() -> Side:
             internals.reset_compiler()  # or the variants before this one would use up its recompile limit
-            subject = self.scheduler.subject(task)
+            subject = reference.settled(self.scheduler.subject(task))
             example = subject.example(task.folder)
             return Candidate.build(subject.side(), check_declaration(task.kind, task.variant), example).side
 
-        with pytest.MonkeyPatch.context() as patch, aligned_random(Reference.load(task.reference)):
+        with pytest.MonkeyPatch.context() as patch, aligned_random(reference):
             for variable, value in self.scheduler.environment(task).items():
                 patch.setenv(variable, value)
             yield self._keep(item, "compiled", task.label, build)

@@ -171,7 +171,11 @@ class _Judge:
         measured = measure(actual, expected, truth, device, span, finite)
         self._note_constant(path, measured.constant, expected)
         samples = [sample for pair in draws if (sample := _measure_draw(*pair, expected, device))]
-        precision = effective_precision(expected.dtype, self.precision)
+        # A few elements may be exact by luck, or because they average the rounding away.
+        exact = (
+            expected.numel() >= 100 and measured.noise is not None and measured.noise.rms <= 1e-6 * measured.size.rms
+        )
+        precision = effective_precision(expected.dtype, self.precision, exact=exact)
         noises = rule.rounding_noise([measured, *samples], precision, self.scale) if measured.noise else []
         ruled = any(noise is measured.noise for noise in noises)
         if ruled:

@@ -23,6 +23,8 @@ FLOAT32 = Precision("float32", 2**-23, 8, 8, 1e-3, (2e-5, 1e-4, 1e-3))
 # Bare fp32 tensors do not say whether TF32 made them, so its noise is believed where eager shows it.
 FLOAT32_OR_TF32 = Precision("float32", 2**-23, 8, 8, 5e-3, (2e-4, 2.5e-3, 1e-2))
 TF32 = Precision("tf32", 2**-10, 1, 0.1, 1e-2, (5e-3, 2.5e-2, 0.1))
+# An fp32 output of a 16-bit model, where eager shows that no 16-bit rounding reaches it. Its golden is only fp32.
+FLOAT32_AMONG_16 = Precision("float32", 2**-23, 256, 256, 1e-3, FLOAT32.direct)
 FLOAT16 = Precision("float16", 2**-10, 1, 0.5, 0.1, (5e-3, 2.5e-2, 0.1))
 BFLOAT16 = Precision("bfloat16", 2**-7, 1, 0.5, 0.1, (0.05, 0.2, 0.6))
 FLOAT8 = Precision("float8", 2**-3, 0.5, 0.25, 0.1, (0.1, 0.5, 1.0))
@@ -43,10 +45,12 @@ def precision_of(dtype: torch.dtype) -> Precision:
     return _BY_DTYPE.get(dtype, FLOAT8)
 
 
-def effective_precision(output: torch.dtype, working: Precision | torch.dtype | None) -> Precision:
-    """The coarser of the output's precision and the one it was computed in."""
+def effective_precision(output: torch.dtype, working: Precision | torch.dtype | None, *, exact: bool) -> Precision:
+    """The coarser of the output's precision and the one it was computed in. `exact` outputs match golden in eager."""
     own = precision_of(output)
     if working is None:
         return FLOAT32_OR_TF32 if own is FLOAT32 else own
     working = precision_of(working) if isinstance(working, torch.dtype) else working
+    if exact and own is FLOAT32 and working in (FLOAT16, BFLOAT16):
+        return FLOAT32_AMONG_16
     return working if working.eps >= own.eps else own

@@ -43,7 +43,7 @@ def rule_limits(
     small = _small_output_room(size.count, precision)
     # A result that cancelled to nothing has no last place of its own: its terms' is used. One that is merely small has.
     cancelled = size.rms <= min(precision.eps * scale, 2 * max(noise.rms for noise in noises))
-    least = _least_step(dtype) + (precision.eps * scale if cancelled else 0.0)
+    least = _least_step(dtype) + (_residue(precision) * scale if cancelled else 0.0)
 
     def floor(magnitude: float, ulps: float) -> float:
         return ulps * small * (precision.eps * magnitude + least)
@@ -142,6 +142,11 @@ def _against_eager(measured: Measurement, allowed: dict[str, float], basis: str)
 def _small_output_room(count: int, precision: Precision) -> float:
     # Nine units in the last place of a 16-bit number would be several per cent.
     return room(count) if precision.eps < 1e-6 else 1 + 2 / math.sqrt(count)
+
+
+def _residue(precision: Precision) -> float:
+    # In 16 bits the terms' own rounding is what remains. In fp32 so is that of adding them, which is more.
+    return precision.eps * (32 if precision.eps < 1e-6 else 1)
 
 
 def _least_step(dtype: torch.dtype) -> float:

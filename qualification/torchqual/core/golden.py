@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from torchqual import _torch_internals as internals
 from torchqual._torch_internals import TorchDispatchMode, pytree
 from torchqual.comparison.precision import FLOAT32, TF32, Precision, precision_of
 from torchqual.core.errors import first_line
-from torchqual.core.runtime import full_precision, release_memory, uses_tf32
+from torchqual.core.runtime import release_memory, uses_tf32, without_tf32
 from torchqual.core.target import Call, intercept, locate, modules_of, weights_of
 from torchqual.core.tree import map_tensors, tensors_in
 
@@ -106,8 +106,6 @@ def _cast_up(
     by_operator: bool,
 ) -> Iterator[None]:
     owner, name = locate(model, target)
-    if not by_operator:
-        _cast_weights(owner, high)
     records = iter(boundary.calls)
 
     def cast(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -126,7 +124,7 @@ def _cast_up(
             return copies[id(tensor)][1]
 
         args, kwargs = map_tensors(up, (args, kwargs))
-        with full_precision(device), _Widening(high) if by_operator else nullcontext():
+        with torch.autocast(device.type, enabled=False), _Widening(high) if by_operator else nullcontext():
             result = method(*args, **kwargs)
         for tensor, wide, version in copies.values():
             if wide is not tensor and internals.version_of(wide) != version:
@@ -136,7 +134,7 @@ def _cast_up(
         dtypes = iter(returned)
         return map_tensors(lambda tensor: tensor.to(next(dtypes)), result)
 
-    with intercept(owner, name, cast):
+    with nullcontext() if by_operator else _wide_weights(owner, high), without_tf32(), intercept(owner, name, cast):
         yield
 
 
@@ -161,12 +159,30 @@ class _Widening(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _cast_weights(owner: Any, high: torch.dtype) -> None:
-    for root in modules_of(owner).values():
-        for tensor in (*root.parameters(), *root.buffers()):
-            tensor.data = _widen(tensor.data, high)
-        for module in root.modules():
-            vars(module).update({k: _widen(v, high) for k, v in vars(module).items() if isinstance(v, Tensor)})
+@contextmanager
+def _wide_weights(owner: Any, high: torch.dtype) -> Iterator[None]:
+    """They are cast back afterwards, which is exact, since a cached loader hands out the same model again."""
+    modules = [module for root in modules_of(owner).values() for module in root.modules()]
+    slots = [
+        (holder, name, tensor.dtype)
+        for module in modules
+        for holder in (module._parameters, module._buffers, vars(module))
+        for name, tensor in holder.items()
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.itemsize < high.itemsize
+    ]
+
+    def cast(holder: dict[str, Any], name: str, dtype: torch.dtype) -> None:
+        if isinstance(tensor := holder.get(name), Tensor):
+            tensor.data = tensor.data.to(dtype)
+
+    try:
+        for holder, name, _ in slots:
+            cast(holder, name, high)
+        yield
+    finally:
+        for slot in reversed(slots):
+            with suppress(torch.OutOfMemoryError):
+                cast(*slot)
 
 
 def _widen(tensor: Tensor, high: torch.dtype) -> Tensor:

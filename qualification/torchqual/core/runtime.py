@@ -59,16 +59,14 @@ def uses_tf32(device: torch.device, convolutions: bool) -> bool:
 
 
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """TF32 and autocast off."""
+def without_tf32() -> Iterator[None]:
     before = [(switch, switch.fp32_precision) for switch in _precision_switches()]
     # Only where it matters: torch refuses to mix this interface with the older `allow_tf32`.
     changed = [(switch, value) for switch, value in before if value in ("tf32", "bf16")]
     try:
         for switch, _ in changed:
             switch.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
         for switch, value in changed:
             switch.fp32_precision = value

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -15,11 +16,22 @@ Call = Callable[..., Any]
 
 
 class Function(nn.Module):
-    """Gives a plain callable a `forward`, so that it can be treated like any model."""
+    """Gives a plain callable a `forward`, so that it can be treated like any model. Its attributes stay in reach."""
 
     def __init__(self, function: Call) -> None:
         super().__init__()
-        self.forward = function
+        vars(self).update(forward=function, _function=function)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(self._function, name):
+            return getattr(self._function, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in getattr(vars(self).get("_function"), "__dict__", ()):
+            setattr(self._function, name, value)
+        else:
+            super().__setattr__(name, value)
 
 
 def as_model(model: Any, target: str) -> Any:
@@ -105,9 +117,12 @@ def intercept(owner: Any, name: str, around: Callable[[Call, tuple[Any, ...], di
 
 def modules_of(model: Any) -> dict[str, nn.Module]:
     """The model itself, or the modules that a pipeline object holds, by prefix."""
+    if isinstance(model, Function):
+        return modules_of(getattr(model._function, "__self__", model._function))
     if isinstance(model, nn.Module):
         return {"": model}
-    return {f"{name}.": value for name, value in getattr(model, "__dict__", {}).items() if isinstance(value, nn.Module)}
+    held = inspect.getclosurevars(model).nonlocals if inspect.isfunction(model) else getattr(model, "__dict__", {})
+    return {f"{name}.": value for name, value in held.items() if isinstance(value, nn.Module)}
 
 
 def parameters_of(model: Any) -> dict[str, Any]:

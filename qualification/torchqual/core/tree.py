@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from types import ModuleType
 from typing import Any
 
@@ -128,6 +129,15 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return result
 
 
+def replace_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """`map_tensors`, and in place inside other objects that hold tensors, such as caches and distributions."""
+    for _, node, is_leaf in list(_walk(tree, "", ())):
+        if not (is_leaf or isinstance(node, dict | tuple | list) or dataclasses.is_dataclass(node)):
+            fields = getattr(node, "__dict__", {})
+            fields.update({name: map_tensors(function, value) for name, value in fields.items()})
+    return map_tensors(function, tree)
+
+
 def _clone_tensor(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
     if not has_storage(tensor):
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
@@ -149,13 +159,17 @@ def _walk(node: Any, path: str, ancestors: tuple[int, ...]) -> Iterator[tuple[st
 
 
 def _children(node: Any) -> Iterable[tuple[str, Any]] | None:
-    if isinstance(node, Tensor | np.ndarray | enum.Enum | ModuleType | str) or callable(node) or _is_numeric(node):
+    if isinstance(node, Tensor | np.ndarray | enum.Enum | ModuleType | str | type | torch.nn.Module) or _is_numeric(
+        node
+    ):
+        return None
+    if callable(node) and not any(isinstance(value, Tensor) for value in getattr(node, "__dict__", {}).values()):
         return None
     if isinstance(node, Mapping):
         return [(f"[{key!r}]", value) for key, value in node.items()]
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return [(f".{name}", getattr(node, name)) for name in node._fields]
-    if isinstance(node, tuple | list):
+    if isinstance(node, tuple | list | deque | ValuesView | ItemsView):
         return [(f"[{index}]", value) for index, value in enumerate(node)]
     if dataclasses.is_dataclass(node):
         return [(f".{field.name}", getattr(node, field.name)) for field in dataclasses.fields(node)]

@@ -10,6 +10,7 @@ import torch
 
 from torchqual import _torch_internals as internals
 from torchqual.core.errors import DeclarationError
+from torchqual.core.lending import lending_stand_in
 from torchqual.core.runtime import release_memory, seed_everything, synchronize
 from torchqual.core.summation import RunningSums
 from torchqual.core.target import locate, parameters_of, stand_in
@@ -19,6 +20,8 @@ from torchqual.harness.evidence import Watch
 from torchqual.harness.judge import Judgement, judge
 from torchqual.harness.observe import Recording, observe
 from torchqual.harness.reference import Reference, Step, reference_for
+from torchqual.recipes.dispatcher import Dispatcher
+from torchqual.recipes.handle import Package
 from torchqual.recipes.variant import Example, Variant
 
 DRAWS = 6
@@ -130,10 +133,8 @@ def _as_stand_in(built: Any, model: Any, target: str) -> Any:
     if target != "forward" and hasattr(built, target.split(".")[0]):
         return built
     # A bare callable takes the target's place, so that the pipeline still finds the model's other attributes.
-    if target == "forward":
-        twin = stand_in(model, target, lambda _: built)
-        # It stands for the whole call, so the model's hooks are its business.
+    twin = (stand_in if isinstance(built, Package | Dispatcher) else lending_stand_in)(model, target, lambda _: built)
+    if target == "forward":  # it stands for the whole call, so the model's hooks are its business
         twin._forward_hooks.clear()
         twin._forward_pre_hooks.clear()
-        return twin
-    return stand_in(model, target, lambda _: built)
+    return twin

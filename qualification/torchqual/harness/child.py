@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import sys
 import traceback
 from dataclasses import asdict
@@ -52,9 +53,10 @@ class Phase:
         kind = job.declaration()
         gc.freeze()  # or each collection between two models walks all that was imported
         apply_settings(job.settings)
+        internals.change_settings(pickle.loads(bytes.fromhex(job.compiler)))
         self.variant = check_declaration(kind, job.variant)
-        self.subject = with_replay(Subject(kind, device, job.options), Path(job.shared))
         self.reference = Reference.load(Path(job.reference))
+        self.subject = self.reference.settled(with_replay(Subject(kind, device, job.options), Path(job.shared)))
         with aligned_random(self.reference), timing_in_turns(self.folder.with_name(f"{device}.lock")):
             if job.phase == "build":
                 with self.watch.active():
@@ -111,6 +113,9 @@ class Phase:
             },
             "build": caches,
             "outputs": _outputs(judgement),
+            "output_paths": list(
+                {path: None for call in self.reference.eager.calls for path in call.outputs.tensors()}
+            ),
             "picture": picture(judgement, recording, self.reference),
             "provenance": {
                 "weights": self.identity.all_weights,
@@ -143,6 +148,11 @@ class Phase:
         notes = []
         if kinds == ["dynamo"]:
             notes.append("the graphs ran on a back end other than Inductor")
+        outputs = [leaf for call in self.reference.eager.calls for leaf in call.outputs.tensors().values()]
+        if self.subject.piped and not any(leaf.is_floating_point() or leaf.is_complex() for leaf in outputs):
+            notes.append(
+                "`run` returns no floating-point value, so errors can hide; `replay = True` compares the model's own"
+            )
         if self.reference.random:
             notes.append(
                 "the model draws random numbers, so it was compiled with fallback_random=True to follow eager's streams"

@@ -13,8 +13,8 @@ import torch
 from torchqual.comparison import Bounds
 from torchqual.core.errors import DeclarationError
 from torchqual.core.runtime import seed_everything
-from torchqual.core.target import as_model, entry, locate
-from torchqual.core.tree import as_calls, clone
+from torchqual.core.target import as_model, entry, locate, weights_of
+from torchqual.core.tree import as_calls, clone, tensors_in
 from torchqual.harness.space import Sweep
 from torchqual.recipes.variant import Example, Store, Variant, capture
 
@@ -108,7 +108,12 @@ class Side:
         if self.subject.replayed:
             return self.subject.load_replayed()
         seed_everything()
-        return clone(as_calls(self.declaration.inputs(self.subject.device)))
+        calls = clone(as_calls(self.declaration.inputs(self.subject.device)))
+        tensors = tensors_in(calls).values()
+        if self.subject.input_gradients and not any(tensor.requires_grad for tensor in tensors):
+            for tensor in tensors:
+                tensor.requires_grad_(tensor.is_floating_point())
+        return calls
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.direct:
@@ -133,6 +138,8 @@ class Subject:
     """The calls that eager's pipeline made, which then take the place of `inputs` and `run`."""
     autocast: torch.dtype | None = None
     """What was in force around the target, for calls that bypass the pipeline."""
+    input_gradients: bool = False
+    """Unless the declaration marks some inputs itself, all floating-point ones require gradients."""
 
     @property
     def piped(self) -> bool:
@@ -149,6 +156,8 @@ class Subject:
         if model is not None:
             model = as_model(step(model) if step else model, self.kind.target)
             locate(model, self.kind.target)
+            if lazy := [name for name, weight in weights_of(model).items() if torch.nn.parameter.is_lazy(weight)]:
+                raise DeclarationError(f"the weight {lazy[0]} is lazy; call the model once in `model`, to make it")
         return Side(declaration, model, self, direct=self.replayed is not None)
 
     def example(self, store: Path | None = None) -> Example:

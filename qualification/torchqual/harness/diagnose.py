@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from torchqual import _torch_internals as internals
+from torchqual.core.lending import lending_stand_in
 from torchqual.core.runtime import release_memory
-from torchqual.core.target import locate, modules_of, stand_in
+from torchqual.core.target import locate, modules_of
 from torchqual.harness.declaration import Subject
 from torchqual.harness.reference import Reference
 from torchqual.harness.trial import run_trial
@@ -48,7 +49,7 @@ def diagnose(
         def build(model: Any, example: Example) -> Any:
             chosen = kwargs if backend == "inductor" else {"dynamic": kwargs.get("dynamic")}
             for target in [example.target] if names is None else names:
-                model = stand_in(model, target, lambda method: torch.compile(method, backend=backend, **chosen))
+                model = lending_stand_in(model, target, lambda method: torch.compile(method, backend=backend, **chosen))
             return model
 
         return build

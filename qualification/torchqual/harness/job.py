@@ -23,6 +23,8 @@ class Job:
     device: str
     options: dict[str, Any]
     settings: dict[str, Any]
+    compiler: str
+    """Dynamo's and Inductor's changed settings, pickled and in hexadecimal."""
     shared: str
     """The folder of what all the class's variants share."""
     reference: str

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from torchqual.comparison import Bounds, Comparison, OutputComparison, compare
-from torchqual.comparison.precision import for_long_sums
+from torchqual.comparison.precision import FLOAT8, Precision, for_long_sums
 from torchqual.core.tree import Flat
 from torchqual.harness.observe import CallRecord, Recording
 from torchqual.harness.reference import Reference
@@ -60,7 +60,7 @@ def judge(
         work.side_effects(index)
         if gradients:
             work.gradients(index)
-    found = [*_compiled_code(candidate, reference), *work.parameters(), *work.result.findings]
+    found = [*_compiled_code(candidate, reference), *work.parameters(), *work.after_reset(), *work.result.findings]
     if candidate.error:
         found.insert(0, Finding("compiled_code_ran", "error", f"raised {candidate.error}", len(candidate.calls) + 1))
     if reference.unrepeatable:
@@ -139,6 +139,7 @@ class _Judge:
         part: Callable[[Recording, CallRecord], Flat],
         bounds: Bounds | None,
         scale: float = 0.0,
+        precision: Precision | None = None,
     ) -> Comparison:
         def of(recording: Recording) -> Flat:
             return part(recording, recording.calls[index])
@@ -154,7 +155,7 @@ class _Judge:
             of(reference.eager),
             golden=of(golden) if golden else None,
             bounds=bounds,
-            precision=for_long_sums(reference.precision) if check == "gradients" else reference.precision,
+            precision=precision or reference.precision,
             draws=[(of(drawn), of(truth)) for drawn, truth in pairs],
             scale=scale,
             device=self.device,
@@ -219,7 +220,11 @@ class _Judge:
 
     def state(self, index: int) -> None:
         ours, theirs = self.candidate.calls[index], self.reference.eager.calls[index]
-        names = list(theirs.state | ours.state)
+        # Where a gradient is only rounding, Adam makes a whole step of it. So a trained weight is judged by its
+        # gradient, and buffers that have seen such steps only coarsely.
+        trained = [name for name in theirs.state if f"gradient of {name}" in theirs.gradients]
+        names = [name for name in theirs.state | ours.state if not (name in trained and name in ours.state)]
+        precision = FLOAT8 if trained and index else None
         if self.packaged and (hidden := [name for name in names if name not in ours.state]):
             self.result.notes.append(f"state inside the package is not observed: {', '.join(hidden[:5])}")
             names = [name for name in names if name in ours.state]
@@ -229,7 +234,17 @@ class _Judge:
             def state(_: Recording, call: CallRecord) -> Flat:
                 return Flat({name: call.state.get(name, start[name]) for name in names})
 
-            self.add_all("side_effects", "state", self.compare("side_effects", index, state, ADMIT_NON_FINITE), index)
+            found = self.compare("side_effects", index, state, ADMIT_NON_FINITE, precision=precision)
+            self.add_all("side_effects", "state", found, index)
+
+    def after_reset(self) -> Iterator[Finding]:
+        again, bounds = self.candidate.repeat, self.bounds or Bounds()
+        rounding = Bounds(relative_rms=self.reference.precision.ceiling, mismatches=bounds.mismatches, finite=False)
+        if self.reference.resets and again is not None:
+            for each in compare(again, self.candidate.calls[0].outputs, bounds=rounding).mismatches[:1]:
+                cure = "; a package keeps its own buffers, so pass the state in and out" if self.packaged else ""
+                text = f"{each.path}: after `reset`, the first input gives another result, and in eager the same{cure}"
+                yield Finding("side_effects", "state", text)
 
     def parameters(self) -> Iterator[Finding]:
         ours, theirs = self.candidate.changed_parameters, self.reference.eager.changed_parameters
@@ -244,7 +259,7 @@ class _Judge:
         ours, theirs = self.candidate.calls[index].gradients, self.reference.eager.calls[index].gradients
         if not theirs:
             if not any(call.gradients for call in self.reference.eager.calls) and index == 0:
-                text = "eager leaves no gradient; let `run` return results that require grad, or leave `.grad` set"
+                text = "eager leaves no gradient; let `run` return results that require grad, or call `backward` itself"
                 self.result.findings.append(Finding("gradients", "gradient", text, status="incomplete"))
             if not ours:
                 return
@@ -257,7 +272,10 @@ class _Judge:
         )
         finite = Bounds(finite=self.bounds.finite if self.bounds else True)
         scale = sizes[len(sizes) // 2] if sizes else 0.0
-        comparison = self.compare("gradients", index, lambda _, call: Flat(zeros | call.gradients), finite, scale)
+        precision = for_long_sums(self.reference.precision)
+        comparison = self.compare(
+            "gradients", index, lambda _, call: Flat(zeros | call.gradients), finite, scale, precision
+        )
         self.add_all("gradients", "gradient", comparison, index)
 
 

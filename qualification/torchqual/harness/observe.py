@@ -15,7 +15,7 @@ from torch import Tensor
 from torchqual.core.errors import first_line
 from torchqual.core.hashing import hash_text
 from torchqual.core.runtime import random_position, seed_everything, synchronize
-from torchqual.core.target import weights_of
+from torchqual.core.target import Call, intercept, weights_of
 from torchqual.core.tree import Flat, clone, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
 from torchqual.harness.declaration import Arguments, Side
 from torchqual.harness.evidence import Evidence, Watch
@@ -85,7 +85,7 @@ def observe(
             recording.error = first_line(error)
             break
         recording.calls.append(record)
-        live.append(tensors_in(result, "output"))
+        live.append(flatten(result).tensors())  # arrays too, which may be views of a tensor
     recording.changed_parameters = state.changed_parameters()
     for record, outputs in zip(recording.calls, live, strict=True):
         record.overwritten = [path for path, tensor in outputs.items() if not _survived(tensor, record.outputs[path])]
@@ -94,17 +94,31 @@ def observe(
     return recording
 
 
-def call_with_gradients(side: Side, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """One call, and in training the backward pass under a seeded cotangent."""
-    with torch.set_grad_enabled(side.declaration.gradients):
+def call_with_gradients(
+    side: Side, args: tuple[Any, ...], kwargs: dict[str, Any], after_backward: Callable[[], None] = lambda: None
+) -> Any:
+    """One call. In training, unless the pipeline has a backward pass of its own, one under a seeded cotangent."""
+    if not side.declaration.gradients:
+        with torch.no_grad():
+            return side.call(args, kwargs)
+    passes = 0
+
+    def own_backward(backward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nonlocal passes
+        backward(*args, **kwargs)
+        passes += 1
+        after_backward()
+
+    with torch.enable_grad(), intercept(torch.autograd, "backward", own_backward):
         result = side.call(args, kwargs)
-    if side.declaration.gradients:
+    if not passes:
         outputs = [tensor for tensor in tensors_in(result).values() if tensor.requires_grad]
         generator = torch.Generator(side.subject.device).manual_seed(1)
         # Rounded to bfloat16, so that every precision gets the very same numbers.
         drawn = [torch.randn(out.shape, generator=generator, device=generator.device).bfloat16() for out in outputs]
         if outputs:
             torch.autograd.backward(outputs, [cotangent.to(out) for cotangent, out in zip(drawn, outputs, strict=True)])
+        after_backward()
     return result
 
 
@@ -135,10 +149,21 @@ def _observe_call(
         ),
         evidence=watch.begin_call(),
     )
+
+    def differentiated() -> dict[str, Tensor]:
+        leaves = {path: tensor for path, tensor in given.items() if tensor.is_leaf}
+        return leaves | {f"parameter {name}": parameter for name, parameter in state.parameters().items()}
+
+    def keep_gradients() -> None:
+        """At once, since a training step goes on to clip or clear them."""
+        for path, tensor in differentiated().items():
+            if tensor.grad is not None:
+                record.gradients[f"gradient of {path}"] = host_copy(tensor.grad)
+
     position = random_position(device)
     synchronize(device)
     started = time.perf_counter()
-    result = call_with_gradients(side, args, kwargs)
+    result = call_with_gradients(side, args, kwargs, keep_gradients)
     synchronize(device)
     record.seconds = time.perf_counter() - started
     if (after := random_position(device)) != position:
@@ -152,12 +177,8 @@ def _observe_call(
         Flat({path: leaf for path, leaf in left.items() if not same_bits(leaf, before.get(path))})
     )
     record.state = state.changed()
-    if training:
-        leaves = {path: tensor for path, tensor in given.items() if tensor.is_leaf}
-        for path, tensor in (leaves | {f"parameter {name}": p for name, p in state.parameters().items()}).items():
-            if tensor.grad is not None:
-                record.gradients[f"gradient of {path}"] = host_copy(tensor.grad)
-                tensor.grad = None
+    for tensor in differentiated().values() if training else ():
+        tensor.grad = None
     return record, result
 
 
@@ -206,7 +227,7 @@ def _repeat(side: Side, call: Arguments, watch: Watch, recording: Recording, liv
     for tensor in weights_of(side.model).values():
         tensor.grad = None
     # Equal inputs overwrite an output with equal values, which only its address gives away.
-    returned = {tensor.data_ptr() for tensor in tensors_in(result).values() if has_storage(tensor)}
+    returned = {tensor.data_ptr() for tensor in flatten(result).tensors().values() if has_storage(tensor)}
     for record, outputs in zip(recording.calls, live, strict=True):
         for path, tensor in outputs.items():
             reused = True

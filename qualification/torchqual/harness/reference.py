@@ -11,13 +11,13 @@ import torch
 
 from torchqual import _torch_internals as internals
 from torchqual.comparison import Bounds, Precision, compare
-from torchqual.core.errors import DeclarationError
+from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.golden import Boundary, run_golden, working_dtype, working_precision
 from torchqual.core.hashing import hash_tensor, hash_text, hash_tree
 from torchqual.core.runtime import release_memory, seed_everything
 from torchqual.core.target import Call, intercept, locate, weights_of
 from torchqual.core.tree import Flat, clone, has_storage
-from torchqual.harness.declaration import Arguments, Side, Subject
+from torchqual.harness.declaration import Arguments, Declaration, Side, Subject
 from torchqual.harness.evidence import Watch, holds_compiled_module
 from torchqual.harness.observe import Recording, observe
 from torchqual.harness.state import same_leaves
@@ -64,6 +64,9 @@ class Reference:
     unrepeatable: str | None = None
     stateful: bool = False
     """Whether a call, even after `reset`, depends on the calls before it."""
+    resets: bool = False
+    """Whether the declaration has a `reset`, which does bring eager back to its start."""
+    input_gradients: bool = False
     ran_compiled: bool = False
     peak_bytes: int = 0
     notes: list[str] = field(default_factory=list)
@@ -71,6 +74,10 @@ class Reference:
     @property
     def random(self) -> bool:
         return any(call.random for call in self.eager.calls)
+
+    def settled(self, subject: Subject) -> Subject:
+        """The subject as it was recorded."""
+        return replace(subject, input_gradients=self.input_gradients)
 
     def save(self, path: Path) -> None:
         torch.save(self, path)
@@ -82,6 +89,19 @@ class Reference:
 
 def record_reference(subject: Subject, step: Step = None) -> Reference:
     """Run eager twice and golden once. Only one model is on the device at a time."""
+    if not subject.kind.gradients:
+        return _record(subject, step)
+    try:
+        return _record(replace(subject, input_gradients=True), step)
+    except RuntimeError as error:  # an input that is written to, or goes to NumPy, cannot require a gradient
+        note = f"the inputs' gradients are not compared, since eager then raises {first_line(error)}"
+    release_memory()
+    reference = _record(subject, step)
+    reference.notes.append(note)
+    return reference
+
+
+def _record(subject: Subject, step: Step) -> Reference:
     on_gpu = subject.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(subject.device)
@@ -90,7 +110,7 @@ def record_reference(subject: Subject, step: Step = None) -> Reference:
     identity, compiled = Identity.of(side, calls), holds_compiled_module(side.model)
     plain = all(has_storage(w) and w.itemsize > 1 for w in weights_of(side.model).values() if w.is_floating_point())
     reference, boundary, dtype = _eager(side, calls, repeat=True)
-    reference.identity = identity
+    reference.identity, reference.input_gradients = identity, subject.input_gradients
     reference.peak_bytes = torch.cuda.max_memory_allocated(subject.device) if on_gpu else 0
     del side, calls
     release_memory()
@@ -100,8 +120,7 @@ def record_reference(subject: Subject, step: Step = None) -> Reference:
     identity.require(Identity.of(side, calls), "on two calls")
     with Watch().active() if internals.compiler_imported() else nullcontext(Watch()) as watch:
         second = observe(side, calls, watch=watch)
-    # torch.cond and flex attention go through dynamo in eager too, so that alone proves nothing.
-    reference.ran_compiled = compiled or any(set(call.evidence.entries) - {"dynamo"} for call in second.calls)
+    reference.ran_compiled = compiled or any(call.evidence.entries.total() for call in second.calls)
     _note_repeatability(subject, reference, second)
     del side, calls
     release_memory()
@@ -220,3 +239,4 @@ def _note_repeatability(subject: Subject, reference: Reference, second: Recordin
         reference.notes.append("two runs of eager differ in their last bits, which counts as noise")
     repeat = reference.eager.repeat
     reference.stateful = repeat is None or bool(beyond_rounding(repeat, reference.eager.calls[0].outputs))
+    reference.resets = subject.kind.reset is not Declaration.reset and not reference.stateful

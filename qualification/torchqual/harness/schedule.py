@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import psutil
 import torch
 from filelock import FileLock, Timeout
 
+from torchqual import _torch_internals as internals
 from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.process import log_tail, run_module
 from torchqual.core.runtime import own_random_state, read_settings, release_memory
@@ -63,6 +65,7 @@ class Scheduler:
     """Takes lines for what has just ended, and for what is running."""
     cwd: str = field(default_factory=os.getcwd)
     settings: dict[str, Any] = field(default_factory=read_settings)
+    compiler: bytes = field(default_factory=lambda: cloudpickle.dumps(internals.changed_settings()))
     _running: dict[str, tuple[Job, float]] = field(default_factory=dict)
     _cancel: threading.Event = field(default_factory=threading.Event)
 
@@ -163,6 +166,7 @@ class Scheduler:
             device=str(self.device),
             options=self.options,
             settings=self.settings,
+            compiler=self.compiler.hex(),
             shared=str(task.shared),
             reference=str(task.reference),
             unquantised=str(task.shared / "reference.pt"),

@@ -23,6 +23,7 @@ class Trial:
 
 def run_trial(subject: Subject, variant: Variant, reference: Reference) -> Trial:
     internals.reset_compiler()
+    subject = reference.settled(subject)
     example, side = subject.example(), subject.side()
     calls = side.calls()
     with aligned_random(reference), Watch().active() as watch:

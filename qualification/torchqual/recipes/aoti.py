@@ -177,6 +177,10 @@ class _Exported(nn.Module):
         def forward(*args: Any, **kwargs: Any) -> Any:
             with torch.autocast(example.device.type, example.autocast) if example.autocast else nullcontext():
                 result = method(*args, **kwargs)
+            if caches := [
+                type(leaf).__name__ for leaf in pytree.tree_leaves(result) if hasattr(leaf, "get_seq_length")
+            ]:
+                raise TypeError(f"a package cannot return a {caches[0]}; call the model with use_cache=False")
             kinds.update(_register_dataclasses(result))
             return result
 
@@ -214,8 +218,7 @@ def package_key(
         # How a quantised weight is multiplied is in neither its values nor the graph.
         [each.__tensor_flatten__()[1] for each in program.state_dict.values() if hasattr(each, "__tensor_flatten__")],
         description,
-        sorted(options.items()),
-        internals.inductor_fingerprint(),
+        internals.inductor_fingerprint(options),
         read_settings(),
         (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()),
         torchqual.__version__,

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from torchqual import _torch_internals as internals
-from torchqual.core.target import Call, stand_in
-from torchqual.core.tree import map_tensors, tensors_in
+from torchqual.core.lending import lending_stand_in
+from torchqual.core.target import Call
+from torchqual.core.tree import replace_tensors, tensors_in
 from torchqual.recipes.autotune import reuse_autotuning
 from torchqual.recipes.variant import Example, Variant
 
@@ -27,7 +28,7 @@ def inductor(*, copy_outputs: bool = True, **compile_kwargs: Any) -> Variant:
             copy = copy_outputs and (graphs or internals.cuda_graphs_by_default())
             return copying_outputs(function) if copy else function
 
-        return stand_in(model, example.target, compiled)
+        return lending_stand_in(model, example.target, compiled)
 
     return Variant(build, reuses_outputs=graphs and not copy_outputs, settings={"recipe": "inductor", **compile_kwargs})
 
@@ -43,8 +44,8 @@ def uses_cuda_graphs(compile_kwargs: dict[str, Any]) -> bool:
 def copying_outputs(function: Call) -> Call:
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        given = {id(tensor): tensor for tensor in tensors_in((args, kwargs)).values()}
         result = function(*args, **kwargs)
-        given = {id(tensor) for tensor in tensors_in((args, kwargs)).values()}
-        return map_tensors(lambda out: out.clone() if out.is_cuda and id(out) not in given else out, result)
+        return replace_tensors(lambda out: out.clone() if out.is_cuda and id(out) not in given else out, result)
 
     return call

@@ -90,6 +90,8 @@ def _checks(now: Record, before: Record) -> Iterator[Change]:
     for check in before["checks"]:
         if check["name"] not in names and check["name"] not in ("baseline", "known_failure"):
             yield True, f"the check {check['name']} has vanished"
+    if "output_paths" in now and (lost := sorted(set(before.get("output_paths", ())) - set(now["output_paths"]))):
+        yield True, f"outputs have vanished: {', '.join(lost[:5])}"
     if "calls" in now and now["calls"] < before.get("calls", 0):
         yield True, f"inputs have vanished: {now['calls']} calls, was {before['calls']}"
 

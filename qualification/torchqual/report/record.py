@@ -1,11 +1,13 @@
 """The record of a run: results from checks, verdicts from results, and one record from several."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from torchqual.report.files import FORMAT, read_json
 
 FAILURES = "qualification-failures"
+IGNORED = "a check that was left out would not have held"
 PHASES = ("build", "warm", "folder", "artifacts", "diagnose", "baseline")
 Record = dict[str, Any]
 
@@ -18,11 +20,14 @@ def gather(entry: Record, folder: Path) -> Record:
     """A variant's result: its plan entry with its checks as they stand, and what its children measured."""
     result = {key: value for key, value in entry.items() if key != "slug"}
     notes: list[str] = []
+    left_out = {check["name"] for check in entry["checks"] if check["status"] in ("deselected", "skipped")}
     for path in (folder / f"{phase}.json" for phase in PHASES):
         if path.exists():
             outcome = read_json(path)
             result |= outcome["record"]
             notes += outcome["notes"]
+            ignored = [each for each in outcome.get("findings", ()) if each["check"] in left_out]
+            notes += [f"{IGNORED}: {each['message']}" for each in ignored[:1]]
             if outcome.get("left_files"):
                 result["failure_folder"] = f"{FAILURES}/{entry['slug']}"
     verdict, reason = verdict_of(entry["checks"])
@@ -85,15 +90,18 @@ def merge(reports: list[Record]) -> Record:
 
 
 def _missing_shards(runs: list[Record]) -> list[str]:
-    """Shards belong together if they split the same variants the same way, on the same kind of device."""
-    groups: dict[tuple[Any, ...], set[int]] = {}
+    """Shards belong together if they split the same variants alike, with one commit, options and kind of device."""
+    groups: dict[tuple[int, str, str], set[int]] = {}
     for run in runs:
         if run["shard"]:
             index, count = run["shard"]
-            groups.setdefault((count, run["device"].split(":")[0], *sorted(run["collected"])), set()).add(index)
+            alike = [sorted(run["collected"]), run["environment"].get("commit"), run["options"] | {"device": None}]
+            key = count, run["device"].split(":")[0], json.dumps(alike, sort_keys=True)
+            groups.setdefault(key, set()).add(index)
+    hint = "; shards with other variants, options or commits do not count" if len(groups) > 1 else ""
     return [
-        f"shard {index}/{count} on {device} is missing"
-        for (count, device, *_), seen in groups.items()
+        f"shard {index}/{count} on {device} is missing{hint}"
+        for (count, device, _), seen in groups.items()
         for index in range(1, min(count, 1000) + 1)
         if index not in seen
     ]

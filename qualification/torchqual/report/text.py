@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchqual.report.record import is_excused
+from torchqual.report.record import IGNORED, is_excused
 
 Record = dict[str, Any]
 NONE = "–"
@@ -102,6 +102,8 @@ def left_out(report: Record) -> list[str]:
     for status in ("deselected", "skipped", "not measured"):
         names = dict.fromkeys(check["name"] for check in checks if check["status"] == status)
         lines += [f"checks {status}: {', '.join(names)}"] * bool(names)
+    for result in report["results"]:
+        lines += [f"{result['model']}[{result['variant']}]: {n}" for n in result["notes"] if n.startswith(IGNORED)]
     shards = [f"{run['shard'][0]}/{run['shard'][1]}" for run in report["runs"] if run["shard"]]
     lines += [f"shards run: {', '.join(shards)}"] * bool(shards)
     return lines + [
