@@ -14,7 +14,7 @@ import os, sys, time
 import pytest
 import torch
 from torch import nn
-from torchqual import *
+from torchqual import Bounds, Hardware, Lossy, Qualification, Variant, aoti, inductor
 
 def traced(model, example):
     return torch.compile(model, backend="eager")

@@ -54,6 +54,7 @@ def test_a_fault_of_the_variants_own_is_not_blamed_on_torch(ran):
     assert ran.result("own")["diagnosis"]["stage"] is None
 
 
+@pytest.mark.slow
 def test_the_script_reproduces_the_fault_with_torch_alone(ran):
     script = ran.folder / ran.result("jit")["failure_folder"] / "reproduce.py"
     assert "torchqual" not in script.read_text()

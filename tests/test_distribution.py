@@ -30,6 +30,7 @@ def builds(project):
     return sorted((project / "builds.log").read_text().split())
 
 
+@pytest.mark.slow
 def test_a_serial_run_builds_each_variant_once(project):
     assert qualify(project, *UNTIMED).verdicts == EXPECTED
     assert builds(project) == ["good", "wrong"]

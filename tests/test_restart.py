@@ -27,9 +27,14 @@ class Product(Net):
         return nn.Linear(16, 16)
 
 class Steady(Product):
-    variants = {"steady": logged("steady", inductor())}
+    variants = {"steady": inductor()}
     carried_caches = ("folder", "artifacts")
     min_speedup, max_warm_start_s = 1e-6, 1e6
+
+    def test_loaded(self, compiled):
+        compiled(torch.ones(8, 16))
+        counts = torch._dynamo.utils.counters["inductor"]
+        assert (counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"]) == (1, 0)
 
 class Changing(Net):
     variants = {"changing": changing}
@@ -54,6 +59,10 @@ def test_inductor_restarts_from_its_cache_wherever_that_is_carried(ran):
     assert (result["startup"]["cold"]["graph_miss"], result["startup"]["warm_retuned"]) == (1, 0)
     for start in (result["startup"]["warm"], result["carried_folder"], result["carried_artifacts"]):
         assert (start["graph_hit"], start["graph_miss"]) == (1, 0)
+
+
+def test_the_compiled_fixture_loads_what_the_child_built(ran):
+    assert ran.check("steady", "loaded")["status"] == "held"
 
 
 def test_a_graph_that_changes_in_each_process_fails(ran):

@@ -59,6 +59,7 @@ class Verdicts:
             self.end(
                 status,
                 *(each["message"] for each in found),
+                *([f"replay it with: {self.entry['rerun']}"] if self.check == "sweep" else []),
                 *self._diagnosis(phase, status),
                 log=outcome["log"] if raised else "",
             )
