@@ -69,7 +69,7 @@ def report(frames: int, device: torch.device, rounds: int, *, others: bool) -> N
     print(f"{frames}×3×720×1280 on {device}: the rule takes {ours * 1e3:,.0f} ms and {memory:.0f} MiB more memory")
     rivals: dict[str, Callable[[], Any]] = {
         "NumPy mean and p99": numpy_gate,
-        "dynamo's same": lambda: same(eager, candidate, golden),
+        "dynamo's same": lambda: same(eager, candidate, golden, log_error=lambda *_: None),
         "reading the three tensors": lambda: [tensor.amax() for tensor in (candidate, eager, golden)],
     }
     for name, work in rivals.items() if others else ():

@@ -181,6 +181,16 @@ def test_deep_nesting_is_refused():
         compare(deep, deep)
 
 
+def test_blocks_give_the_figures_of_one_piece(monkeypatch):
+    candidate, eager, golden = results(torch.bfloat16)
+    faulty = added(candidate, np.s_[0, 2, 4, 20:24, 40:44], 0.1)
+    whole = compare(faulty, eager, golden=golden).outputs[0]
+    monkeypatch.setattr("torchqual.comparison.measure.block_size", lambda device: 2048)
+    split = compare(faulty, eager, golden=golden).outputs[0]
+    assert "[0, 2, 4, 20:24, 40:44]" in [limit.where for limit in split.limits]
+    assert [limit.used for limit in split.limits] == pytest.approx([limit.used for limit in whole.limits], rel=1e-4)
+
+
 def test_past_two_to_the_24_the_p99_is_within_one_per_cent_and_strict():
     apart = torch.rand(2**24 + 64, generator=torch.Generator().manual_seed(0)).view(-1, 64)
     found, exact = compare(apart, torch.zeros_like(apart)), np.quantile(apart.numpy(), 0.99)

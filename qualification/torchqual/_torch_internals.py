@@ -43,9 +43,7 @@ def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
     # Custom passes are not portable, and one without a `uuid` could have changed unseen.
     names = vars(config)["_config"]
     settings |= {name: value for name in names if callable(value := getattr(config, name))}
-    passes = [
-        each for name in names if name.endswith("_pass") for each in pytree.tree_leaves(getattr(config, name))
-    ]
+    passes = [each for name in names if name.endswith("_pass") for each in pytree.tree_leaves(getattr(config, name))]
 
     def identity(value: Any) -> Any:
         return ((hasattr(value, "uuid") and value.uuid()) or uuid.uuid4()) if callable(value) else value

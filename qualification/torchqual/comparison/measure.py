@@ -31,7 +31,7 @@ class Measurement:
 
 def block_size(device: torch.device) -> int:
     """On a CPU, what stays in cache; on a GPU, what hides the launches in about 300 MiB."""
-    return 2**18 if device.type == "cpu" else 2**23
+    return 2**20 if device.type == "cpu" else 2**23
 
 
 def parts(device: torch.device, *tensors: Tensor) -> Iterator[tuple[Block, list[Tensor]]]:
@@ -42,8 +42,11 @@ def parts(device: torch.device, *tensors: Tensor) -> Iterator[tuple[Block, list[
 
 def extremes(tensor: Tensor, device: torch.device) -> tuple[float, float]:
     """The least and greatest element; NaN if there is one."""
-    ends = torch.stack([torch.stack(part.aminmax()) for _, (part,) in parts(device, tensor)])
-    return float(ends[:, 0].min()), float(ends[:, 1].max())
+    ends = (part.aminmax() for _, (part,) in parts(device, tensor))
+    low, high = next(ends)
+    for least, greatest in ends:
+        low, high = low.minimum(least), high.maximum(greatest)
+    return float(low), float(high)
 
 
 def measure(
@@ -74,21 +77,23 @@ def measure(
             skip |= (values[1] == low / unit) & (values[0] == values[1])
         return [value.masked_fill(skip, 0) for value in values]
 
+    plan = list(blocks(eager.shape, block_size(device)))
+
     def gatherer(*, slices: bool = True, quantile: bool = True, signed: bool = True) -> Gatherer:
-        return Gatherer(eager.shape, device, unit, slices=slices, quantile=quantile, signed=signed)
+        return Gatherer(eager.shape, plan, device, unit, slices=slices, quantile=quantile, signed=signed)
 
     size, difference = gatherer(quantile=False, signed=False), gatherer(slices=False, signed=False)
     error, noise = gatherer(), gatherer()
-    squares = []
-    for block in blocks(eager.shape, block_size(device)):
+    squares = torch.zeros((), dtype=torch.float64, device=device)
+    for number, block in enumerate(plan):
         ours, theirs, *truth = values = load(block)
-        size.add(block, values[-1].to(torch.float32, copy=True))
-        difference.add(block, (ours - theirs).float())
+        size.add(number, values[-1].to(torch.float32, copy=True))
+        difference.add(number, (ours - theirs).float())
         flat = theirs.reshape(-1)
-        squares.append(flat.dot(flat))
+        squares += flat.dot(flat)
         if truth:
-            error.add(block, (ours - truth[0]).float())
-            noise.add(block, (theirs - truth[0]).float())
+            error.add(number, (ours - truth[0]).float())
+            noise.add(number, (theirs - truth[0]).float())
 
     def worst(spread: Spread, reference: int) -> tuple[int, ...]:
         values = load(spread.worst_block)
@@ -99,7 +104,7 @@ def measure(
     off = None if golden is None else error.result()
     return Measurement(
         size=size.result(),
-        eager_rms=math.sqrt(float(torch.stack(squares).double().sum()) / eager.numel()) * unit,
+        eager_rms=math.sqrt(float(squares) / eager.numel()) * unit,
         difference=apart,
         error=off,
         noise=None if golden is None else noise.result(),

@@ -28,14 +28,13 @@ class Slice:
     size: int
 
 
-class _Patch(NamedTuple):
-    """A block's worst patch. It stays in tensors, so that a GPU is not waited for."""
+class _Patches(NamedTuple):
+    """Each block's worst patch of one family. They stay in tensors, so that a GPU is not waited for."""
 
-    mean: Tensor
-    at: Tensor
-    grid: torch.Size
-    block: Block
-    extent: tuple[int, int]
+    means: Tensor
+    places: Tensor
+    grids: dict[int, tuple[tuple[int, ...], tuple[int, int]]]
+    """By block: the shape that a place counts in, and the patch's extent."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,15 @@ class Gatherer:
     """Takes float32 blocks of a signed error. `unit` undoes the scaling that keeps their squares in range."""
 
     def __init__(
-        self, shape: Sequence[int], device: torch.device, unit: float, *, slices: bool, quantile: bool, signed: bool
+        self,
+        shape: Sequence[int],
+        plan: list[Block],
+        device: torch.device,
+        unit: float,
+        *,
+        slices: bool,
+        quantile: bool,
+        signed: bool,
     ) -> None:
         self.shape, self.count, self.unit = tuple(shape), math.prod(shape), unit
         self.quantile, self.signed = quantile, signed
@@ -98,35 +105,48 @@ class Gatherer:
         self.local = slices and len(shape) > 1
         self.bins = torch.zeros(BINS if quantile else 0, dtype=torch.int64, device=device)
         self.kept: list[Tensor] = []
-        self.totals: list[Tensor] = []
-        self.blocks: list[Block] = []
-        self.patches: dict[str, list[_Patch]] = {}
+        # Made beforehand: a small tensor kept from each block would pin that block's memory in the host's heap.
+        self.blocks, self.totals = plan, torch.zeros(len(plan), 4, dtype=torch.float32, device=device)
+        self.patches = {
+            family: _Patches(self.totals.new_full((len(plan),), -1), self.bins.new_zeros(len(plan)), {})
+            for family in (("tile", "row", "column") if self.local else ())
+        }
 
-    def add(self, block: Block, error: Tensor) -> None:
-        """Overwrites `error`, which must be dense, in any order of axes."""
+    def add(self, number: int, error: Tensor) -> None:
+        """Takes that block of the plan. Overwrites `error`, which must be dense, in any order of axes."""
+        block = self.blocks[number]
         bias = self._add_slices(self.signed_sums, block, error) if self.signed else error.sum()
         size = error.abs_()
-        total = self._add_slices(self.sums, block, size)
+        rows, columns = (size.sum(-1), size.sum(-2)) if self.local else (None, None)
+        total = self._add_slices(self.sums, block, size, rows, columns)
         flat = size.as_strided((size.numel(),), (1,))
-        self.totals.append(torch.stack([total, flat.dot(flat), flat.amax(), bias]))
-        self.blocks.append(block)
-        if self.local:
-            self._add_patches(block, size)
+        torch.stack([total, flat.dot(flat), flat.amax(), bias], out=self.totals[number])
+        if rows is not None and columns is not None:
+            self._add_patches(number, size, rows, columns)
         if self.quantile:
             self.bins += torch.bincount(flat.view(torch.int32) >> BIN_SHIFT, minlength=BINS)
             if self.count <= EXACT_P99:
                 self.kept.append(flat)
 
-    def _add_slices(self, sums: dict[int, Tensor], block: Block, values: Tensor) -> Tensor:
+    def _add_slices(
+        self,
+        sums: dict[int, Tensor],
+        block: Block,
+        values: Tensor,
+        rows: Tensor | None = None,
+        columns: Tensor | None = None,
+    ) -> Tensor:
+        """`rows` and `columns` are the sums over the last axis and the one before, where those are at hand."""
         last = values.ndim - 1
-        rows = values.sum(-1) if sums else values
+        if rows is None:
+            rows = values.sum(-1) if sums else values
         for axis, total in sums.items():
-            source = values if axis == last else rows
-            others = [other for other in range(source.ndim) if other != axis]
-            total[block[axis]] += source.sum(others) if others else source
+            source = rows if axis != last else values if columns is None else columns
+            others = [other for other in range(source.ndim) if other != min(axis, source.ndim - 1)]
+            total[block[axis]].add_(source.sum(others) if others else source)
         return rows.sum()
 
-    def _add_patches(self, block: Block, size: Tensor) -> None:
+    def _add_patches(self, number: int, size: Tensor, rows: Tensor, columns: Tensor) -> None:
         """Keep this block's worst tile, and its worst single row and column of one plane."""
         height, width = size.shape[-2:]
         sums = {}
@@ -134,16 +154,16 @@ class Gatherer:
             strips = size.unfold(-2, TILE, TILE).sum(-1)[..., : width // TILE * TILE]
             sums["tile"] = sum((strips[..., k::TILE] for k in range(1, TILE)), strips[..., ::TILE]), (TILE, TILE)
         if width >= LEAST_SLICE:
-            sums["row"] = size.sum(-1, keepdim=True), (1, width)
+            sums["row"] = rows[..., None], (1, width)
         if height >= LEAST_SLICE:
-            sums["column"] = size.sum(-2, keepdim=True), (height, 1)
+            sums["column"] = columns[..., None, :], (height, 1)
         for family, (totals, extent) in sums.items():
-            total, index = totals.reshape(-1).max(0)
-            patch = _Patch(total / math.prod(extent), index, totals.shape, block, extent)
-            self.patches.setdefault(family, []).append(patch)
+            patches, (total, place) = self.patches[family], totals.reshape(-1).max(0)
+            patches.means[number], patches.places[number] = total / math.prod(extent), place
+            patches.grids[number] = tuple(totals.shape), extent
 
     def result(self) -> Spread:
-        totals = torch.stack(self.totals).double()
+        totals = self.totals.double()
         size, squares, _, bias = (totals.sum(0) / self.count).tolist()
         largest, worst = totals[:, 2].max(0)
         low, high = self._p99(float(largest)) if self.quantile else (float(largest),) * 2
@@ -159,7 +179,7 @@ class Gatherer:
             p99=high * self.unit,
             p99_low=low * self.unit,
             slices=self._worst_slices(self.sums)
-            | {name: self._worst_patch(each) for name, each in self.patches.items()},
+            | {name: self._worst_patch(each) for name, each in self.patches.items() if each.grids},
             slice_biases=self._worst_slices(self.signed_sums),
             octaves={exponent + shift: count for exponent, count in enumerate(octaves) if count and exponent},
         )
@@ -187,11 +207,12 @@ class Gatherer:
             worst[f"axis {axis}"] = Slice(float(value) / size * self.unit, f"[{where}]", size)
         return worst
 
-    def _worst_patch(self, patches: list[_Patch]) -> Slice:
-        worst = patches[int(torch.stack([patch.mean for patch in patches]).argmax())]
-        *lead, row, column = position(int(worst.at), worst.grid, worst.block)
+    def _worst_patch(self, patches: _Patches) -> Slice:
+        number = int(patches.means.argmax())
+        block, (grid, extents) = self.blocks[number], patches.grids[number]
+        *lead, row, column = position(int(patches.places[number]), grid, block)
         where = list(map(str, lead))
-        for at, part, extent in zip((row, column), worst.block[-2:], worst.extent, strict=True):
+        for at, part, extent in zip((row, column), block[-2:], extents, strict=True):
             start = part.start + (at - part.start) * extent
             where.append(f"{start}:{start + extent}" if extent > 1 else str(start))
-        return Slice(float(worst.mean) * self.unit, f"[{', '.join(where)}]", math.prod(worst.extent))
+        return Slice(float(patches.means[number]) * self.unit, f"[{', '.join(where)}]", math.prod(extents))
