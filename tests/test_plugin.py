@@ -155,6 +155,14 @@ def test_a_run_that_proves_nothing_is_incomplete_and_replaces_a_green_report(pyt
     assert reason in read_report(latest)["reasons"][0]
 
 
+def test_a_folder_outside_the_project_does_not_cost_it_its_settings(pytester, tmp_path):
+    pytester.makeini("[pytest]\ntestpaths = wanted")
+    pytester.makepyfile(**{"wanted/test_in": "def test_it(): pass", "test_out": "def test_it(): assert False"})
+    result = pytester.runpytest_subprocess("--qualify-cache", tmp_path)
+    result.assert_outcomes(passed=1, warnings=0)
+    assert f"rootdir: {pytester.path}" in result.outlines
+
+
 def test_collection_calls_neither_model_nor_inputs(pytester):
     write(pytester.path, "class A(Net):\n variants = {'v': traced}\n model = inputs = lambda *_: os.abort()")
     result = pytester.runpytest_subprocess("--collect-only", "-q")

@@ -52,7 +52,7 @@ jobs:
           CHECKS: ${{ github.event_name == 'pull_request' && 'not benchmark' || '' }}
         run: |
           make .venv/.installed
-          .venv/bin/pytest --qualify-device cuda --qualify-cache "$RUNNER_TEMP/compile-cache" \
+          .venv/bin/pytest --qualify-device cuda --qualify-cache="$RUNNER_TEMP/compile-cache" \
             -m "$CHECKS" --junitxml reports/latest/junit.xml
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

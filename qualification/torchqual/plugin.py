@@ -1,10 +1,12 @@
 """The pytest plugin. Until a Qualification is collected it imports no torch and writes nothing."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Generator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,9 @@ import pytest
 from torchqual import hookspecs
 from torchqual.recorder import RECORDER, Recorder
 from torchqual.settings import SETTINGS, STATUS, Settings, add_options
+
+# The last is the ready suite's, whose conftest.py is not even found when pytest is misled.
+PATH_OPTIONS = ("--qualify-baseline", "--qualify-cache", "--qualify-report", "--clip")
 
 
 def _is_qualification(obj: object) -> bool:
@@ -23,6 +28,11 @@ def _is_qualification(obj: object) -> bool:
 def _collected(config: pytest.Config) -> bool:
     module = sys.modules.get("torchqual.checks.collect")
     return module is not None and module.COLLECTED in config.stash
+
+
+def _exists_outside(folder: Path, text: str) -> bool:
+    path = Path(os.path.abspath(folder / text))
+    return os.path.exists(path) and not path.is_relative_to(folder)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -36,6 +46,30 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    paths = early_config.known_args_namespace.file_or_dir
+    for flag, value in pairwise(args):
+        if flag in PATH_OPTIONS and value in paths:
+            paths.remove(value)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    """pytest picks its root and settings before it knows our options, and takes their paths for those of tests.
+
+    So where `--qualify-cache DIR` has led it out of the project, it starts again with `--qualify-cache=DIR`.
+    """
+    here, given = config.invocation_params.dir, list(map(str, config.invocation_params.args))
+    args: list[str] = []
+    for arg in given:
+        if args and args[-1] in PATH_OPTIONS and _exists_outside(here, arg):
+            args[-1] += f"={arg}"
+        else:
+            args.append(arg)
+    return None if args == given else pytest.main(args, list(config.invocation_params.plugins or ()))
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -59,7 +59,7 @@ def read_report(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise ReportError(f"{path} is not readable JSON; is it truncated? {error}") from None
     if not isinstance(report, dict) or type(report.get("format")) is not int or "results" not in report:
-        raise ReportError(f"{path} is not a torchqual report: it has no `format` and `results`")
+        raise ReportError(f"{path} is not a torchqual report: it needs a whole number as `format`, and `results`")
     if report["format"] > FORMAT:
         raise ReportError(
             f"{path} has format {report['format']}, newer than this torchqual's {FORMAT}; upgrade torchqual"

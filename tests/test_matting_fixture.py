@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -35,3 +38,11 @@ def test_a_bad_clip_is_named(tmp_path, make, message):
     make(tmp_path / "clip.avi")
     with pytest.raises(ClipError, match=message):
         read_frames(str(tmp_path / "clip.avi"), 8, (32, 32))
+
+
+def test_the_suite_takes_a_clip_from_outside_the_checkout(pytestconfig, tmp_path):
+    clip = write_default_clip(tmp_path / "short.avi", 3, (32, 32))
+    command = [sys.executable, "-m", "pytest", "--clip", clip, "--collect-only"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "is too short" in done.stderr
