@@ -238,13 +238,12 @@ class _Judge:
             self.add_all("side_effects", "state", found, index)
 
     def after_reset(self) -> Iterator[Finding]:
-        again, bounds = self.candidate.repeat, self.bounds or Bounds()
-        rounding = Bounds(relative_rms=self.reference.precision.ceiling, mismatches=bounds.mismatches, finite=False)
-        if self.reference.resets and again is not None:
-            for each in compare(again, self.candidate.calls[0].outputs, bounds=rounding).mismatches[:1]:
-                cure = "; a package keeps its own buffers, so pass the state in and out" if self.packaged else ""
-                text = f"{each.path}: after `reset`, the first input gives another result, and in eager the same{cure}"
-                yield Finding("side_effects", "state", text)
+        if not self.reference.resets or self.candidate.repeat is None:
+            return
+        if path := self.reference.beyond_rounding(self.candidate.repeat, self.candidate.calls[0].outputs, self.bounds):
+            cure = "; a package keeps its own buffers, so pass the state in and out" if self.packaged else ""
+            text = f"{path}: after `reset`, the first input gives another result, and in eager the same{cure}"
+            yield Finding("side_effects", "state", text)
 
     def parameters(self) -> Iterator[Finding]:
         ours, theirs = self.candidate.changed_parameters, self.reference.eager.changed_parameters

@@ -1,5 +1,6 @@
 """The eager and golden results of a declaration, computed once and shared by its variants."""
 
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -74,6 +75,13 @@ class Reference:
     @property
     def random(self) -> bool:
         return any(call.random for call in self.eager.calls)
+
+    def beyond_rounding(self, one: Flat, other: Flat, bounds: Bounds | None) -> str | None:
+        """The first output that differs between two runs of one side by more than rounding could."""
+        share = bounds.mismatches if bounds else 0.0
+        rounding = Bounds(relative_rms=self.precision.ceiling, mismatches=share, finite=False)
+        reasons = () if same_leaves(one, other) else compare(one, other, bounds=rounding).mismatches
+        return reasons[0].path if reasons else None
 
     def settled(self, subject: Subject) -> Subject:
         """The subject as it was recorded."""
@@ -219,13 +227,7 @@ def _add_golden(
 
 
 def _note_repeatability(subject: Subject, reference: Reference, second: Recording) -> None:
-    declared = subject.kind.bounds or Bounds()
-    rounding = Bounds(relative_rms=reference.precision.ceiling, mismatches=declared.mismatches, finite=False)
-
-    def beyond_rounding(one: Flat, other: Flat) -> str | None:
-        reasons = () if same_leaves(one, other) else compare(one, other, bounds=rounding).mismatches
-        return reasons[0].path if reasons else None
-
+    beyond_rounding = functools.partial(reference.beyond_rounding, bounds=subject.kind.bounds)
     for number, (first, again) in enumerate(zip(reference.eager.calls, second.calls, strict=True), 1):
         if not (same_leaves(first.outputs, again.outputs) and same_leaves(first.gradients, again.gradients)):
             reference.second = second
