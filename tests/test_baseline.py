@@ -111,6 +111,24 @@ def test_an_output_that_is_no_longer_returned_has_vanished(runs):
     ]
 
 
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda result: result.update(calls=1), "inputs have vanished"),
+        (lambda result: result.update(verdict="skipped"), "was qualified, and is now skipped"),
+        (lambda result: result.update(known_failure="why"), "known_failure was loosened"),
+        (lambda result: result["declared"].update(reuses_outputs=True), "reuses_outputs was loosened"),
+        (lambda result: result["outputs"][0]["limits"][0].update(basis="direct"), "the check was loosened"),
+    ],
+)
+def test_the_other_regressions(runs, change, text):
+    new = runs[0].report
+    change(new["results"][0])
+    ((worse, found),) = baseline.diff(runs[0].report, new)
+    assert worse
+    assert text in found
+
+
 def test_a_baseline_that_measured_nothing_is_refused(runs, pytester):
     path = pytester.makefile(".json", json.dumps(runs[0].report | {"results": []}))
     assert "measured nothing" in pytester.runpytest(f"--qualify-baseline={path}").stderr.str()

@@ -189,6 +189,23 @@ def test_a_usual_training_step_is_judged_by_its_gradients():
     assert "failed gradients gradient: call 1" in said(judged(kind, planted(lambda f, x: Flipped.apply(f(x)))))
 
 
+def test_training_still_shows_a_wrong_buffer_and_a_gradient_that_should_be_zero():
+    def model():
+        return nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 4))
+
+    def drifting(model, example):
+        compiled = traced(model)
+        return lambda x: (model[1].running_var.mul_(2 if model[1].num_batches_tracked else 1), compiled(x))[1]
+
+    def leaking(model, example):
+        model[0].bias.register_hook(lambda gradient: gradient + 1e-3)
+        return traced(model)
+
+    kind = declare(model, run=adam_step, gradients=True)
+    assert "failed side_effects state: call 2, buffer 1.running_var" in said(judged(kind, drifting))
+    assert "failed gradients gradient: call 1, gradient of parameter 0.bias" in said(judged(kind, leaking))
+
+
 class Pass(CustomGraphPass):
     def __init__(self, version):
         self.version = version

@@ -38,6 +38,7 @@ class Steady(Product):
 
 class Changing(Net):
     variants = {"changing": changing}
+    carried_caches = ("folder",)
 
 class Retuning(Product):
     variants = {"retuning": retuning}
@@ -68,6 +69,7 @@ def test_the_compiled_fixture_loads_what_the_child_built(ran):
 def test_a_graph_that_changes_in_each_process_fails(ran):
     assert ran.check("changing", "error")["status"] == "held"
     assert "the warm start missed the graph cache" in ran.result("changing")["reason"]
+    assert "the start from a moved cache missed" in ran.check("changing", "carried_cache")["messages"][0]
 
 
 def test_timing_a_kernel_again_fails_and_names_the_repair(ran):
