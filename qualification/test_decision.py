@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from fixtures.decision import Engine, Request
 from fixtures.decision.invariance import assert_same_answers, requests
 from fixtures.decision.loading import load_network
+from fixtures.decision.network import compile_layers
 from fixtures.decision.samples import memory_for, probabilities, sample_requests
-from torchqual import Qualification, inductor
+from torchqual import Qualification
 
 # The networks are only read, so examples may share them.
 quick = settings(
@@ -24,16 +25,18 @@ def engine(network: Any, **options: Any) -> Engine:
 
 
 class DecisionEngine(Qualification):
-    variants = {"jit": inductor(dynamic=True, fullgraph=True)}
+    variants = {"jit": compile_layers}
 
     def model(self, device: torch.device) -> Any:
         return load_network(device, self.options["size"], self.options["checkpoints"].get("decision"))
 
     def inputs(self, device: torch.device) -> list[Any]:
-        return [(request,) for request in sample_requests()]
+        """A batch of one has a graph of its own, so the first request also goes one prompt at a time."""
+        asked = sample_requests()
+        return [*({"request": request} for request in asked), {"request": asked[0], "batch_size": 1}]
 
-    def run(self, model: Any, *args: Request, **_: Any) -> torch.Tensor:
-        return probabilities(engine(model).decide(*args))
+    def run(self, model: Any, request: Request, **options: Any) -> torch.Tensor:
+        return probabilities(engine(model, **options).decide(request))
 
     @quick
     @given(asked=requests(), size=st.integers(1, 7), tokens=st.integers(600, 2000), multiple=st.integers(1, 64))

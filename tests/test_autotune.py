@@ -273,3 +273,47 @@ def test_the_parent_finds_what_a_compile_worker_built(monkeypatch):
     assert cache_key("make_backend(target).hash(); import torchqual; torchqual.reuse_autotuning()") == worker
     if OLD_TORCH:
         assert cache_key("") != worker
+
+
+DESCENT = """
+import json, os, sys, time
+from pathlib import Path
+import torchqual, triton
+from simulated_gpu import launch
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import PyCodeCache
+
+torchqual.reuse_autotuning()
+AsyncCompile.wait_pool_ready()
+kernel, compiled_here = PyCodeCache.load(sys.argv[1]).double, []
+kernel.precompile()
+triton.knobs.compilation.listener = lambda cache_hit, **_: compiled_here.append(not cache_hit)
+print(json.dumps([launch(kernel), sum(compiled_here)]))
+"""
+GENERATED = """
+import simulated_gpu as gpu
+from torch._inductor.runtime import triton_helpers
+triton_helpers.set_driver_to_gpu = lambda: None
+gpu.StaticTritonCompileResult.make_launcher = lambda result: gpu.launcher_of(result.config)
+meta = {"signature": {"pointer": "*fp32", "XBLOCK": "constexpr"}, "constants": {}, "configs": [{}]}
+double = gpu.fresh(kind=gpu.Timed, source=double, triton_meta=meta, coordinate_descent_check_all_directions=True)
+double.filename = __file__
+"""
+
+
+@needs_triton
+def test_the_workers_compile_the_descents_candidates_and_the_search_is_the_same(tmp_path):
+    def descend(repaired):
+        environment = os.environ | {
+            autotune.SWITCH: repaired,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TORCHINDUCTOR_COMPILE_THREADS": "2",
+            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / repaired),
+            "TRITON_CACHE_DIR": str(tmp_path / repaired / "triton"),
+        }
+        command = [sys.executable, "-c", DESCENT, KERNEL + GENERATED]
+        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+    (stock, stock_compiles), (ours, our_compiles) = descend("0"), descend("1")
+    assert ours == stock
+    assert (our_compiles, stock_compiles > 5) == (0, True)

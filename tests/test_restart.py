@@ -5,7 +5,7 @@ import os
 
 import pytest
 from filelock import FileLock, Timeout
-from projects import qualify, write
+from projects import UNTIMED, qualify, write
 
 from torchqual.harness.timing import timing_in_turns
 
@@ -51,7 +51,8 @@ def ran(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     write(folder, SUITE)
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "users-cache")}
-    return qualify(folder, "--benchmark-json=times.json", "-k", "not (Changing and latency)", env=environment)
+    options = ["--benchmark-json=times.json", "--qualify-cache=gate", "-k", "not (Changing and latency)"]
+    return qualify(folder, *options, env=environment)
 
 
 def test_inductor_restarts_from_its_cache_wherever_that_is_carried(ran):
@@ -64,6 +65,11 @@ def test_inductor_restarts_from_its_cache_wherever_that_is_carried(ran):
 
 def test_the_compiled_fixture_loads_what_the_child_built(ran):
     assert ran.check("steady", "loaded")["status"] == "held"
+
+
+def test_a_timed_run_warms_the_merge_gates_cache(ran):
+    gate = qualify(ran.folder.parent, *UNTIMED, "--qualify-cache=gate", "-k", "Steady", report="gated")
+    assert (gate.result("steady")["build"]["graph_hit"], gate.result("steady")["build"]["graph_miss"]) == (1, 0)
 
 
 def test_a_graph_that_changes_in_each_process_fails(ran):

@@ -9,8 +9,10 @@ import os
 import sys
 import types
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -77,6 +79,54 @@ def launcher_for(kernel: Any, stored: dict[str, Any]) -> Any:
 
 def _fields(config: Any) -> dict[str, Any]:
     return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+
+
+def before_each_trial(kernel: Any, prepare: Callable[[Any, Any], None]) -> Any:
+    """A context in which the kernel's descent calls `prepare(candidate, best)` before it compiles a candidate."""
+    trial = kernel.coordesc_tuner.compare_config
+
+    def prepared(time: Call, candidate: Any, best: Any, *args: Any, **kwargs: Any) -> Any:
+        prepare(candidate, best)
+        return trial(time, candidate, best, *args, **kwargs)
+
+    return patch.object(kernel.coordesc_tuner, "compare_config", prepared)
+
+
+def upcoming_trials(kernel: Any, best: Any, *, all_directions: bool) -> list[Any]:
+    """The configs that the descent will try from `best` if none is faster, by a dry run of torch's own search."""
+    tuner, configs = copy.copy(kernel.coordesc_tuner), []
+
+    def no_faster(time: Call, candidate: Any, *_: Any, **__: Any) -> tuple[bool, float]:
+        configs.append(candidate)
+        return False, 1.0
+
+    tuner.compare_config = no_faster
+    tuner.inductor_meta = {**tuner.inductor_meta, "coordinate_descent_check_all_directions": all_directions}
+    tuner.autotune(None, best, 1.0)
+    return configs
+
+
+def config_key(config: Any) -> tuple[Any, ...]:
+    return tuple(sorted(_fields(config).items()))
+
+
+def compile_in_worker(kernel: Any, config: Any) -> Future[None] | None:
+    """Have one of Inductor's workers put this config into Triton's cache. None where there are no workers."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    if not (kernel.filename and os.path.isfile(kernel.filename) and AsyncCompile.use_process_pool()):
+        return None
+    folders = {name: os.environ[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR") if name in os.environ}
+    return AsyncCompile.process_pool().submit(_compile, kernel.filename, kernel.fn.__name__, config, folders)
+
+
+def _compile(file: str, name: str, config: Any, folders: dict[str, str]) -> None:
+    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    _set_triton_ptxas_path()
+    os.environ.update(folders)
+    getattr(PyCodeCache.load_by_key_path(Path(file).stem, file), name)._precompile_config(config)
 
 
 def use_workers_assembler() -> str | None:

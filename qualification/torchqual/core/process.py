@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,8 +20,12 @@ def run_module(
     environment: Mapping[str, str] | None = None,
     cancel: threading.Event | None = None,
     cwd: str | None = None,
+    paused: Callable[[], bool] = lambda: False,
 ) -> str | None:
-    """Run `python -m module argument` with this process's import path. Returns how it went wrong, or None."""
+    """Run `python -m module argument` with this process's import path. Returns how it went wrong, or None.
+
+    Time while `paused()` does not count toward the timeout.
+    """
     python = [sys.executable, "-P"]
     supervisor = Path(__file__).with_name("supervisor.py")
     command = [
@@ -47,10 +51,12 @@ def run_module(
             cwd=cwd,
             start_new_session=True,
         )
-    started = time.monotonic()
+    spent, last = 0.0, time.monotonic()
     try:
         while process.poll() is None:
-            if timeout is not None and time.monotonic() - started > timeout:
+            now = time.monotonic()
+            spent, last = spent + (0.0 if paused() else now - last), now
+            if timeout is not None and spent > timeout:
                 return f"timed out after {timeout:g} s"
             if cancel and cancel.is_set():
                 return "was cancelled"

@@ -24,10 +24,11 @@ from torchqual.harness.declaration import Arguments, Subject, check_declaration
 from torchqual.harness.evidence import Watch
 from torchqual.harness.job import Job
 from torchqual.harness.judge import Finding, Judgement
-from torchqual.harness.observe import Recording
+from torchqual.harness.observe import CallRecord, Recording
 from torchqual.harness.picture import picture
 from torchqual.harness.reference import Identity, Reference, with_replay
 from torchqual.harness.timing import cache_evidence, latency_record, time_sides, timing_in_turns
+from torchqual.harness.turns import device_lock
 from torchqual.report.files import read_json, write_json
 
 MOST_OUTPUTS = 200
@@ -57,7 +58,7 @@ class Phase:
         self.variant = check_declaration(kind, job.variant)
         self.reference = Reference.load(Path(job.reference))
         self.subject = self.reference.settled(with_replay(Subject(kind, device, job.options), Path(job.shared)))
-        with aligned_random(self.reference), timing_in_turns(self.folder.with_name(f"{device}.lock")):
+        with aligned_random(self.reference), timing_in_turns(device_lock(self.folder, device)):
             if job.phase == "build":
                 with self.watch.active():
                     self.build()
@@ -91,7 +92,8 @@ class Phase:
         breaks = internals.graph_breaks() - breaks
         kinds = sorted({kind for call in recording.calls for kind in call.evidence.entries})
         if job.timed:
-            torch.save(recording, self.folder / "cold.pt")
+            outputs = [CallRecord(call.outputs) for call in recording.calls]
+            torch.save(Recording(outputs, repeat=recording.repeat), self.folder / "cold.pt")
             if "artifacts" in self.subject.kind.carried_caches and (artifacts := torch.compiler.save_cache_artifacts()):
                 (self.folder / "artifacts.bin").write_bytes(artifacts[0])
         self.stage("comparing")
@@ -218,21 +220,26 @@ class Phase:
         }
         if job.latency and not recording.error:
             self.save()
-            self.stage("timing")
+            self.stage("warming up")
             del recording
             sides = {"compiled": candidate.side}
             del candidate
             self._latency(sides, calls, cold["seconds"])
 
     def _latency(self, sides: dict[str, Any], calls: list[Arguments], cold_s: float) -> None:
+        def quiet() -> None:
+            self.stage("waiting for an idle device")
+            self.job.wait_for_quiet()
+            self.stage("timing")
+
         try:
-            timed = time_sides({"eager": self.subject.side(), **sides}, calls)
+            timed = time_sides({"eager": self.subject.side(), **sides}, calls, quiet)
         except torch.OutOfMemoryError:
             timed = {}
         if not (interleaved := bool(timed)):
             self.notes.append("both sides do not fit the device at once, so they were timed one after the other")
             release_memory()
-            timed = time_sides(sides, calls)
+            timed = time_sides(sides, calls, quiet)
             sides.clear()
             internals.reset_compiler()
             release_memory()

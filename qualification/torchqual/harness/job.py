@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import json
 import sys
+import time
 from dataclasses import asdict, dataclass
 from functools import reduce
 from pathlib import Path
@@ -48,6 +49,12 @@ class Job:
 
     def file(self, suffix: str) -> Path:
         return Path(self.folder, f"{self.phase}.{suffix}")
+
+    def wait_for_quiet(self) -> None:
+        """In the child: say that it is ready to time, and wait until the scheduler has let all the others be still."""
+        self.file("ready").touch()
+        while not self.file("go").exists():
+            time.sleep(0.02)
 
     def declaration(self) -> Any:
         modules = [_import(name, Path(file)) for name, file in self.modules]

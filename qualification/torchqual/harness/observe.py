@@ -4,7 +4,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -20,6 +20,7 @@ from torchqual.core.tree import Flat, clone, flatten, has_storage, host_copy, ov
 from torchqual.harness.declaration import Arguments, Side
 from torchqual.harness.evidence import Evidence, Watch
 from torchqual.harness.state import State, same_bits
+from torchqual.harness.turns import turn
 
 
 @dataclass
@@ -77,7 +78,7 @@ def observe(
     for args, kwargs in calls:
         progress(f"call {len(live) + 1} of {len(calls)}")
         try:
-            record, result = _observe_call(side, args, kwargs, state, watch)
+            record, result = _observe_call(side, args, kwargs, state, watch, eager=source is None)
         except Exception as error:
             if not tolerant:
                 raise
@@ -128,7 +129,7 @@ def name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
 
 
 def _observe_call(
-    side: Side, args: tuple[Any, ...], kwargs: dict[str, Any], state: State, watch: Watch
+    side: Side, args: tuple[Any, ...], kwargs: dict[str, Any], state: State, watch: Watch, *, eager: bool
 ) -> tuple[CallRecord, Any]:
     device, training = side.subject.device, side.declaration.gradients
     arguments = name_arguments(args, kwargs)
@@ -155,17 +156,22 @@ def _observe_call(
         return leaves | {f"parameter {name}": parameter for name, parameter in state.parameters().items()}
 
     def keep_gradients() -> None:
-        """At once, since a training step goes on to clip or clear them."""
+        """At once, since a training step goes on to clip or clear them. The copying is not part of the call's time."""
+        synchronize(device)
+        started = time.perf_counter()
         for path, tensor in differentiated().items():
             if tensor.grad is not None:
                 record.gradients[f"gradient of {path}"] = host_copy(tensor.grad)
+        record.seconds -= time.perf_counter() - started
 
     position = random_position(device)
-    synchronize(device)
-    started = time.perf_counter()
-    result = call_with_gradients(side, args, kwargs, keep_gradients)
-    synchronize(device)
-    record.seconds = time.perf_counter() - started
+    # A candidate's call may compile for minutes, so only eager calls wait for their turn at a GPU.
+    with turn() if eager and device.type == "cuda" else nullcontext():
+        synchronize(device)
+        started = time.perf_counter()
+        result = call_with_gradients(side, args, kwargs, keep_gradients)
+        synchronize(device)
+        record.seconds += time.perf_counter() - started
     if (after := random_position(device)) != position:
         record.random = hash_text(after.hex())
     outputs = tensors_in(result, "output")

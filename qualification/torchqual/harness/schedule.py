@@ -1,13 +1,12 @@
 """Runs each phase of each variant once, in a child process, and keeps the outcome on disk."""
 
 import os
+import re
 import shutil
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,17 @@ from torchqual import _torch_internals as internals
 from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.process import log_tail, run_module
 from torchqual.core.runtime import own_random_state, read_settings, release_memory
+from torchqual.harness.caches import add_to_cache, carried_cache
 from torchqual.harness.declaration import Declaration, Subject, check_declaration
 from torchqual.harness.job import Job
-from torchqual.harness.reference import Reference, record_reference, with_replay
+from torchqual.harness.lineup import Lineup, Seat
+from torchqual.harness.reference import Reference, Step, record_reference, with_replay
+from torchqual.harness.turns import device_lock, sharing_device
 from torchqual.report.files import read_json, write_json
 
 GIB = 2**30
+CONTEXT_BYTES = GIB
+OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA.* out of memory|STATUS_ALLOC_FAILED")
 BUILD_COSTS = {"autotune": 3, "buckets": 2, "aoti": 1}
 Outcome = dict[str, Any]
 
@@ -48,6 +52,10 @@ class Task:
     latency: bool = False
     wanted: bool = True
     """False where no test of it will run."""
+    warm: bool = False
+    """Whether a test will ask for the warm start."""
+    carried: tuple[str, ...] = ()
+    """The carried caches that a test will ask for."""
 
     @property
     def reference(self) -> Path:
@@ -66,28 +74,35 @@ class Scheduler:
     cwd: str = field(default_factory=os.getcwd)
     settings: dict[str, Any] = field(default_factory=read_settings)
     compiler: bytes = field(default_factory=lambda: cloudpickle.dumps(internals.changed_settings()))
-    _running: dict[str, tuple[Job, float]] = field(default_factory=dict)
-    _cancel: threading.Event = field(default_factory=threading.Event)
+    _crowded: list[tuple[Task, tuple[str, ...]]] = field(default_factory=list)
 
     def subject(self, task: Task) -> Subject:
         return with_replay(Subject(task.kind, self.device, self.options), task.shared)
 
     def build_all(self, tasks: list[Task], jobs: int | None) -> int:
-        """Eager results first, so that they have the device to themselves; then builds, side by side."""
-        for task in tasks:
-            self.progress([], [f"{task.label}: running eager and golden"])
-            self._prepare(task)
-        ready = [task for task in tasks if not (task.folder / "build.json").exists()]
-        peaks = {task.label: Reference.load(task.reference).peak_bytes for task in ready}
-        jobs = max(1, min(jobs or default_jobs(self.device, max(peaks.values(), default=0)), len(ready)))
-
-        def expected_length(task: Task) -> tuple[int, int]:
-            """Autotuning takes longest, and then packages, which also compile a C++ wrapper each."""
-            settings = repr(check_declaration(task.kind, task.variant).settings)
-            return sum(cost for word, cost in BUILD_COSTS.items() if word in settings), peaks[task.label]
-
-        self._run([(task, "build") for task in sorted(ready, key=expected_length, reverse=True)], jobs)
-        return jobs
+        """Builds side by side, longest first; then warm starts. Returns how many children ran at once, at most."""
+        jobs, room = jobs or default_jobs(self.device), _free_bytes(self.device)
+        needs: dict[str, int] = {}
+        with Lineup(jobs, room, self.progress) as lineup:
+            held = []
+            for task in sorted(tasks, key=_expected_length, reverse=True):
+                lineup.show(f"{task.label}: running eager and golden")
+                self._prepare(task, lineup)
+                if not (task.folder / "build.done").exists():
+                    needs[task.label] = _need(task)
+                    held.append(task)
+                # A build starts at once while that leaves room for the next model's eager side, whose size is unknown.
+                if held and jobs > 1 and sum(needs.values()) <= 0.8 * room:
+                    self._submit(lineup, held.pop(), needs[task.label], "build", *task.carried)
+            for task in held:
+                self._submit(lineup, task, needs[task.label], "build", *task.carried)
+            self._settle(lineup)
+            # A warm start with a budget is left for its test, and so has the machine to itself.
+            for task in tasks:
+                if task.warm and task.kind.max_warm_start_s is None and _is_built(task):
+                    self._submit(lineup, task, needs[task.label], "warm")
+            self._settle(lineup)
+        return max(lineup.most, 1)
 
     def outcome(self, task: Task, phase: str, others: Iterable[Task] = ()) -> Outcome:
         """While another pytest-xdist worker has this task, the time goes into building `others`."""
@@ -114,10 +129,12 @@ class Scheduler:
             with suppress(Timeout), FileLock(task.folder / "lock", timeout=timeout):
                 self._prepare(task)
                 if not done.exists():
-                    self._run([(task, phase)], 1)
+                    with Lineup(1, 0, self.progress) as lineup:
+                        lineup.submit(lambda seat: self._keep(task, phase, self._child(task, phase, seat)), 0)
+                        lineup.drain()
         return done.exists()
 
-    def _prepare(self, task: Task) -> None:
+    def _prepare(self, task: Task, lineup: Lineup | None = None) -> None:
         """Record the references. What goes wrong here becomes the outcome of the build."""
         task.folder.mkdir(parents=True, exist_ok=True)
         if (task.folder / "build.done").exists():
@@ -128,7 +145,7 @@ class Scheduler:
                 steps = {task.shared / "reference.pt": None, task.reference: lossy.step if lossy else None}
                 for path, step in steps.items():
                     if not path.exists():
-                        record_reference(self.subject(task), step).save(path)
+                        self._record(task, step, lineup).save(path)
         except DeclarationError as error:
             self._finish(task, "build", _broken("incomplete", f"declaration: {error}"))
         except Exception as error:
@@ -140,24 +157,48 @@ class Scheduler:
             self._finish(task, "build", _broken("skipped", str(error)))
         release_memory()
 
-    def _run(self, work: list[tuple[Task, str]], jobs: int) -> None:
-        with ThreadPoolExecutor(jobs) as pool:
-            pending: set[Future[str]] = {pool.submit(self._child, task, phase) for task, phase in work}
-            try:
-                while pending:
-                    ended, pending = wait(pending, timeout=1, return_when="FIRST_COMPLETED")
-                    running = [
-                        f"{label}: {_stage(job)}, {time.monotonic() - since:.0f} s"
-                        for label, (job, since) in list(self._running.items())
-                    ]
-                    self.progress([future.result() for future in ended], running)
-            except BaseException:
-                self._cancel.set()
-                pool.shutdown(cancel_futures=True)
-                self._cancel.clear()
-                raise
+    def _record(self, task: Task, step: Step, lineup: Lineup | None) -> Reference:
+        """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
+        with sharing_device(device_lock(task.folder, self.device)):
+            if lineup and lineup.busy:
+                before = _memory_errors(self.device)
+                with suppress(torch.OutOfMemoryError):
+                    reference = record_reference(self.subject(task), step)
+                    if _memory_errors(self.device) == before:
+                        return reference
+                release_memory()
+                lineup.drain()
+            return record_reference(self.subject(task), step)
 
-    def _child(self, task: Task, phase: str) -> str:
+    def _submit(self, lineup: Lineup, task: Task, need: int, *phases: str) -> None:
+        def work(seat: Seat) -> None:
+            for phase in phases:
+                if phase != "build" and not _is_built(task):
+                    return
+                outcome = self._child(task, phase, seat)
+                if seat.shared and OUT_OF_MEMORY.search(outcome.get("log", "")):
+                    self._crowded.append((task, phases[phases.index(phase) :]))
+                    seat.say(f"{task.label} {phase}: ran out of memory, and will run again alone")
+                    return
+                self._keep(task, phase, outcome)
+
+        lineup.submit(work, need)
+
+    def _settle(self, lineup: Lineup) -> None:
+        """Wait for every child. A variant is not to blame for memory that its neighbours took."""
+        lineup.drain()
+        while self._crowded:
+            task, phases = self._crowded.pop()
+            if phases[0] == "build":
+                shutil.rmtree(task.folder / "cache", ignore_errors=True)  # so that it is cold again
+                for slot in task.folder.glob("package-*"):
+                    slot.unlink()
+            for stale in task.folder.glob(f"{phases[0]}.*"):
+                stale.unlink()
+            self._submit(lineup, task, 0, *phases)
+            lineup.drain()
+
+    def _child(self, task: Task, phase: str, seat: Seat) -> Outcome:
         job = Job(
             phase=phase,
             modules=task.modules,
@@ -177,18 +218,24 @@ class Scheduler:
             latency=task.latency,
         )
         label, started = f"{task.label} {phase}", time.monotonic()
-        self._running[label] = job, started
-        with _moved_cache(task.folder) if phase == "folder" else nullcontext():
+        seat.describe = lambda: f"{label}: {_stage(job)}, {time.monotonic() - started:.0f} s"
+
+        def paused() -> bool:
+            if job.file("ready").exists() and seat.quiet():
+                job.file("go").touch()
+            return job.file("ready").exists() and not job.file("go").exists()
+
+        with carried_cache(task.folder) if phase == "folder" else nullcontext():
             fault = run_module(
                 "torchqual.harness.child",
                 job.save(),
                 job.file("log"),
                 timeout=self.timeout,
                 environment=self.environment(task, phase),
-                cancel=self._cancel,
+                cancel=seat.cancel,
                 cwd=self.cwd,
+                paused=paused,
             )
-        del self._running[label]
         outcome = read_json(job.file("json")) if job.file("json").exists() else _broken("failed", "")
         if fault or "broke" not in outcome or not job.file("json").exists():
             hint = "; raise --qualify-timeout if it needs longer" if "timed out" in (fault or "") else ""
@@ -197,44 +244,57 @@ class Scheduler:
                 "message": f"crash: its process {fault or 'ended early'}, while {_stage(job)}{hint}",
             }
         if outcome["broke"] or outcome["findings"]:
-            task.failures.mkdir(parents=True, exist_ok=True)
-            shutil.copy(job.file("log"), task.failures)
             outcome |= {"log": log_tail(job.file("log")), "left_files": True}
+        seat.say(f"{label}: {'broke' if outcome['broke'] else 'done'} after {time.monotonic() - started:.0f} s")
+        return outcome
+
+    def _keep(self, task: Task, phase: str, outcome: Outcome) -> None:
+        if outcome.get("left_files"):
+            task.failures.mkdir(parents=True, exist_ok=True)
+            shutil.copy(task.folder / f"{phase}.log", task.failures)
+        elif phase == "build" and task.timed and self.cache:
+            add_to_cache(task.folder / "cache", self.cache)
         self._finish(task, phase, outcome)
-        return f"{label}: {'broke' if outcome['broke'] else 'done'} after {time.monotonic() - started:.0f} s"
 
     def _finish(self, task: Task, phase: str, outcome: Outcome) -> None:
         write_json(task.folder / f"{phase}.json", outcome)
         (task.folder / f"{phase}.done").touch()
 
 
-def default_jobs(device: torch.device, peak_bytes: int) -> int:
-    """As many builds as cores and memory allow. `peak_bytes` is the most that any eager side took on the device."""
-    cores = len(os.sched_getaffinity(0))
-    limits = [max(min(cores, 4), cores // 2), psutil.virtual_memory().available // (3 * GIB)]
+def default_jobs(device: torch.device, peak_bytes: int = 0) -> int:
+    """As many children as cores and memory allow, if each eager side takes `peak_bytes` on the device."""
+    limits = [len(os.sched_getaffinity(0)), psutil.virtual_memory().available // (3 * GIB)]
     if device.type == "cuda":
-        # A build holds the model, a package's copy of it and autotuning's buffers, beside a CUDA context.
-        limits.append(torch.cuda.mem_get_info(device)[0] // (3 * peak_bytes + 2 * GIB))
+        limits.append(_free_bytes(device) // (2 * peak_bytes + CONTEXT_BYTES))
     return max(1, min(limits))
 
 
-@contextmanager
-def _moved_cache(folder: Path) -> Iterator[None]:
-    """Moved, not copied, so that nothing can lean on the old path."""
-    home, away = folder / "cache", folder / "cache-folder"
-    home.mkdir(exist_ok=True)
+def _free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
-    def move(source: Path, destination: Path) -> None:
-        shutil.rmtree(destination, ignore_errors=True)
-        source.rename(destination)
-        for slot in folder.glob("package-*"):
-            slot.write_bytes(slot.read_bytes().replace(os.fsencode(source), os.fsencode(destination), 1))
 
-    move(home, away)
-    try:
-        yield
-    finally:
-        move(away, home)
+def _memory_errors(device: torch.device) -> int:
+    return torch.cuda.memory_stats(device).get("num_ooms", 0) if device.type == "cuda" else 0
+
+
+def _need(task: Task) -> int:
+    """Device memory for a child: the model, and a package's copy of it or autotuning's buffers."""
+    peak = Reference.load(task.reference).peak_bytes
+    return 2 * peak + CONTEXT_BYTES if peak else 0
+
+
+def _expected_length(task: Task) -> int:
+    """Autotuning takes longest, and then packages, which also compile a C++ wrapper each."""
+    with suppress(DeclarationError):
+        settings = repr(check_declaration(task.kind, task.variant).settings)
+        return sum(cost for word, cost in BUILD_COSTS.items() if word in settings)
+    return 0
+
+
+def _is_built(task: Task) -> bool:
+    """Whether the build made all its calls, without which no later phase runs."""
+    record = read_json(task.folder / "build.json")["record"]
+    return "outputs" in record and record["calls_made"] == record["calls"]
 
 
 def _stage(job: Job) -> str:

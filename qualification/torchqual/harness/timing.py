@@ -4,13 +4,12 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from torchqual import _torch_internals as internals
 from torchqual.core.runtime import synchronize
@@ -18,31 +17,24 @@ from torchqual.core.target import Call, parameters_of
 from torchqual.core.tree import clone
 from torchqual.harness.declaration import Arguments, Side
 from torchqual.harness.observe import call_with_gradients
+from torchqual.harness.turns import sharing_device, turn
 
 WARM_UP, LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 7, 200, 2.0
-PATIENCE_S = 30
 
 
 @contextmanager
 def timing_in_turns(lock_file: Path) -> Iterator[None]:
     """Builds that share a device time their kernels one at a time, so that a neighbour picks no winner for them."""
-    lock, patience = FileLock(lock_file), PATIENCE_S
 
     def in_turn(function: Call) -> Call:
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            nonlocal patience
-            with ExitStack() as stack:
-                try:
-                    stack.enter_context(lock.acquire(timeout=patience, poll_interval=0.002))
-                    patience = PATIENCE_S
-                except Timeout:  # a neighbour that hangs must cost only its own variant
-                    patience = 0
+            with turn():
                 return function(*args, **kwargs)
 
         return timed
 
-    with internals.watch_kernel_timing(in_turn):
+    with sharing_device(lock_file), internals.watch_kernel_timing(in_turn):
         yield
 
 
@@ -77,18 +69,22 @@ def cache_evidence() -> Iterator[dict[str, Any]]:
     evidence["reasons"] = list(dict.fromkeys(evidence["reasons"]))
 
 
-def time_sides(sides: dict[str, Side], calls: list[Arguments]) -> dict[str, dict[str, Any]]:
+def time_sides(
+    sides: dict[str, Side], calls: list[Arguments], wait_for_quiet: Callable[[], None] = lambda: None
+) -> dict[str, dict[str, Any]]:
     """Seconds a call for each side, from passes over all the inputs. The sides take turns, in alternating order."""
     for side, _ in itertools.product(sides.values(), range(WARM_UP)):
         _timed_pass(side, calls)
+    peaks = {name: _peak_bytes(side, calls) for name, side in sides.items()}
+    wait_for_quiet()
     samples: dict[str, list[float]] = {name: [] for name in sides}
     deadline = time.perf_counter() + SECONDS
-    for turn in range(MOST_ROUNDS):
-        for name in list(sides)[:: -1 if turn % 2 else 1]:
+    for number in range(MOST_ROUNDS):
+        for name in list(sides)[:: -1 if number % 2 else 1]:
             samples[name].append(_timed_pass(sides[name], calls))
-        if turn + 1 >= LEAST_ROUNDS and time.perf_counter() > deadline:
+        if number + 1 >= LEAST_ROUNDS and time.perf_counter() > deadline:
             break
-    return {name: _summary(samples[name]) | {"peak_bytes": _peak_bytes(side, calls)} for name, side in sides.items()}
+    return {name: _summary(samples[name]) | {"peak_bytes": peaks[name]} for name in sides}
 
 
 def latency_record(

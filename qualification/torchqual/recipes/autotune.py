@@ -3,12 +3,15 @@
 torch looks for a stored result while it loads a kernel, and misses it in several ways (docs/vae3d.md lists them).
 The repair looks again at the last moment, when a kernel is about to be timed. That one place serves fresh, restored
 and worker-compiled kernels alike, and costs nothing once a kernel is tuned.
+
+A cold start gains too: the workers compile the candidates, which torch would compile here, one after the other.
 """
 
 import functools
 import logging
 import os
 import threading
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +23,8 @@ from torchqual.core.switches import read_switch
 from torchqual.core.target import Call
 
 SWITCH = "TORCHQUAL_AUTOTUNE_REUSE"
+PATIENCE_S = 60
+"""For a worker, after which this process compiles the candidate itself."""
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +124,24 @@ def _descending(descend: Call) -> Call:
     def adopt_or_descend(kernel: Any, start: Any, *args: Any, **kwargs: Any) -> Any:
         just_timed = vars(kernel).pop("torchqual_just_timed", False)
         launcher = None if just_timed else _stored_launcher(kernel, after_descent=True)
-        return launcher or descend(kernel, start, *args, **kwargs)
+        if launcher:
+            return launcher
+        with internals.before_each_trial(kernel, functools.partial(_compile_ahead, kernel, {})):
+            return descend(kernel, start, *args, **kwargs)
 
     return adopt_or_descend
+
+
+def _compile_ahead(kernel: Any, started: dict[Any, Future[None] | None], candidate: Any, best: Any) -> None:
+    """Start the workers on the descent's next candidates, and wait for this one. The search itself is unchanged."""
+    key = internals.config_key(candidate)
+    for all_directions in (False, True):
+        if key not in started:
+            for config in internals.upcoming_trials(kernel, best, all_directions=all_directions):
+                if internals.config_key(config) not in started:
+                    started[internals.config_key(config)] = internals.compile_in_worker(kernel, config)
+    # A worker's failure needs no handling: the descent compiles the candidate again, and meets it there.
+    wait(filter(None, [started.get(key)]), timeout=PATIENCE_S)
 
 
 def _stored_launcher(kernel: Any, after_descent: bool) -> Any:

@@ -1,0 +1,91 @@
+"""Children side by side: shared memory, and quiet for timing."""
+
+import threading
+import time
+
+from projects import UNTIMED, qualify, write
+
+from torchqual.harness.lineup import Lineup
+
+
+def test_work_shares_the_device_only_as_far_as_its_memory_goes():
+    held, both = [], threading.Barrier(2, timeout=30)
+
+    def work(seat):
+        held.append(sum(each.need for each in lineup.seats))
+        if seat.need == 4:
+            both.wait()
+
+    with Lineup(8, 10, lambda *_: None) as lineup:
+        for need in (4, 4, 7, 25):
+            lineup.submit(work, need)
+        lineup.drain()
+    assert lineup.most == 2
+    assert set(held) <= {4, 8, 7, 25}
+
+
+def test_timing_waits_until_every_neighbour_is_still():
+    working, overlaps = set(), []
+
+    def work(seat):
+        working.add(seat)
+        time.sleep(0.01 * seat.need)
+        working.remove(seat)
+        while not seat.quiet():
+            time.sleep(0.001)
+        working.add(seat)
+        time.sleep(0.02)
+        overlaps.append(len(working) - 1)
+        working.remove(seat)
+
+    with Lineup(3, 100, lambda *_: None) as lineup:
+        for need in (1, 9, 5, 2, 7):
+            lineup.submit(work, need)
+        lineup.drain()
+    assert overlaps == [0] * 5
+
+
+def test_memory_that_a_neighbour_took_fails_nobody(tmp_path):
+    write(
+        tmp_path,
+        """
+        def no_room_while_hogged():
+            if os.path.exists("hogged"):
+                open(f"refused-{os.getpid()}", "w").close()
+                raise torch.OutOfMemoryError("no room")
+
+        def wait_for(condition):
+            while not condition():
+                time.sleep(0.1)
+
+        def hog(model, example):
+            open("hogged", "w").close()
+            open("seen", "w").close()
+            wait_for(lambda: sum(name.startswith("refused") for name in os.listdir()) == 2)
+            os.remove("hogged")
+            return traced(model, example)
+
+        def crowded(model, example):
+            wait_for(lambda: os.path.exists("seen"))
+            no_room_while_hogged()
+            return traced(model, example)
+
+        def greedy(model, example):
+            raise torch.OutOfMemoryError("never enough")
+
+        class First(Net):
+            variants = {"hog": hog, "crowded": crowded, "greedy": greedy}
+
+        class Second(Net):
+            variants = {"late": traced}
+
+            def model(self, device):
+                wait_for(lambda: os.path.exists("seen"))
+                no_room_while_hogged()
+                return super().model(device)
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED)
+    assert ran.verdicts == {"hog": "qualified", "crowded": "qualified", "greedy": "failed", "late": "qualified"}
+    assert "First[crowded] build: ran out of memory, and will run again alone" in ran.output
+    assert "never enough" in ran.result("greedy")["reason"]
