@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -214,3 +215,41 @@ def test_the_verdict_does_not_depend_on_the_scale(shape, exponent, seed):
     eager = golden.float()
     assert compare(eager.nextafter(2 * eager), eager, golden=golden).passed
     assert not compare(eager * 1.001, eager, golden=golden).passed
+
+
+def sensitive_tokens(seed):
+    """A few tokens are far off, above all in one channel, as in a bf16 Whisper encoder. Each run has its own."""
+    generator = torch.Generator().manual_seed(seed)
+    noise = 0.01 * torch.randn(1500, 384, generator=generator)
+    for row in torch.randint(0, 700, (6,), generator=generator):
+        noise[row] *= 20
+        noise[row, 17] = 4
+    return noise
+
+
+def flipped_pixels(seed):
+    noise = torch.zeros(1500 * 384)
+    noise[torch.randint(0, noise.numel(), (5,), generator=torch.Generator().manual_seed(seed))] = 4
+    return noise.view(1500, 384)
+
+
+@pytest.mark.parametrize("noise", [sensitive_tokens, flipped_pixels])
+def test_outliers_of_the_kind_that_eager_has_pass_wherever_they_fall(noise):
+    golden = torch.randn(1500, 384, generator=torch.Generator().manual_seed(0))
+    for seed in range(1, 20, 2):
+        assert compare((golden + noise(seed)).bfloat16(), (golden + noise(seed + 1)).bfloat16(), golden=golden).passed
+
+
+@pytest.mark.parametrize(
+    ("where", "amount", "named"),
+    [
+        (np.s_[801, 90], 10, "lone element .* at .801, 90"),
+        (np.s_[801:805, 90:94], 1, "solid patch .* at .801:805, 90:94"),
+    ],
+)
+def test_eagers_outliers_hide_no_stray_write(where, amount, named):
+    golden = torch.randn(1500, 384, generator=torch.Generator().manual_seed(0))
+    candidate = golden + sensitive_tokens(1)
+    candidate[where] += amount
+    (reason,) = compare(candidate.bfloat16(), (golden + sensitive_tokens(2)).bfloat16(), golden=golden).reasons
+    assert re.search(named, reason)

@@ -21,6 +21,7 @@ def test_the_start_up_gate_frees_the_eager_weights():
     model, frames = load_matting("cuda"), read_frames(None, FRAMES, (1024, 1024)).cuda()
     size, before = sum(each.nbytes for each in model.state_dict().values()), torch.cuda.memory_allocated()
     result = startup_gate(model, [frames], run=matte_clip, bounds=Bounds(mean=0.002, p99=0.02), strict=True)
+    print(f"the gate freed {before - torch.cuda.memory_allocated()} bytes for {size} of weights")
     assert result.released_bytes == size
     assert before - torch.cuda.memory_allocated() >= size
     assert matte_clip(model, frames).isfinite().all()
@@ -85,6 +86,27 @@ def test_cuda_graphs_are_safe_in_the_recipe_and_caught_without_it(tmp_path):
     ran = qualify(tmp_path, CUDA, *UNTIMED)
     assert ran.verdicts == {"copied": "qualified", "declared": "qualified", "raw": "failed"}
     assert "overwritten by a later call" in ran.result("raw")["reason"]
+
+
+def test_tf32_raises_no_false_alarm_and_hides_no_fault(tmp_path):
+    write(
+        tmp_path,
+        """
+        torch.set_float32_matmul_precision("high")
+
+        class Rounded(Qualification):
+            variants = {"jit": inductor(), "packaged": aoti(), "wrong": off_by(1e-3)}
+
+            def model(self, device):
+                return nn.Sequential(nn.Conv2d(32, 64, 3), nn.GELU(), nn.Linear(64, 64)).to(device)
+
+            def inputs(self, device):
+                return [torch.randn(2, 32, 66, 66, device=device)]
+        """,
+    )
+    ran = qualify(tmp_path, CUDA, *UNTIMED)
+    assert ran.verdicts == {"jit": "qualified", "packaged": "qualified", "wrong": "failed"}
+    assert ran.result("jit")["precision"] == "tf32"
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.12", reason="this torch keeps most of its tuning results itself")

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from torchqual.comparison.outliers import outliers
 from torchqual.comparison.spread import Block, Gatherer, Spread, blocks, position
 
 # -1e4 as bfloat16 rounds it: the mildest value that models write for "masked out".
 MASK_VALUE = -9984.0
+OUTLIER = 1 / 8
+"""Of the output's RMS. With no error as large, the limit on the maximum is the stricter one."""
 
 
 @dataclass(frozen=True)
@@ -100,14 +103,20 @@ def measure(
         distance = (values[0] - values[reference]).abs()
         return position(int(distance.argmax()), distance.shape, spread.worst_block)
 
-    apart = difference.result()
-    off = None if golden is None else error.result()
+    def with_outliers(spread: Spread, side: int) -> Spread:
+        errors = ((block, (values[side] - values[2]).abs()) for block in plan for values in [load(block)])
+        return replace(spread, outliers=outliers(errors, unit))
+
+    whole, apart = size.result(), difference.result()
+    off, rounding = (None, None) if golden is None else (error.result(), noise.result())
+    if off and rounding and max(off.max, rounding.max) > OUTLIER * whole.rms:
+        off, rounding = with_outliers(off, 0), with_outliers(rounding, 1)
     return Measurement(
-        size=size.result(),
+        size=whole,
         eager_rms=math.sqrt(float(squares) / eager.numel()) * unit,
         difference=apart,
         error=off,
-        noise=None if golden is None else noise.result(),
+        noise=rounding,
         worst_difference=worst(apart, 1),
         worst_error=worst(off, 2) if off else (),
         constant=low == high,

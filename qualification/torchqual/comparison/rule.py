@@ -15,6 +15,8 @@ from torchqual.comparison.spread import Spread
 MEAN, P99, MAX, SLICE, SLICE_BIAS = 2.0, 2.0, 4.0, 3.0, 2.0
 # A second run of a model with atomics lands about as far from the first as the candidate may.
 REPEAT = 3.0
+# Of the output's RMS: a lone element or a solid patch may always be this far off.
+GROSS = 0.5
 
 
 def room(count: float) -> float:
@@ -54,7 +56,7 @@ def rule_limits(
         return statistic * room(len(noises) * max(samples, math.sqrt(spread.count)))
 
     def limit(name: str, value: float, allowed: list[float], at_least: float, where: str = "") -> Limit:
-        return Limit(name, value, max(*allowed, at_least), "rule", where)
+        return Limit(name, value, max([*allowed, at_least]), "rule", where)
 
     peak = floor(size.max, 2 * precision.floor)
     limits = [
@@ -92,7 +94,21 @@ def rule_limits(
         )
         for family, worst in error.slice_biases.items()
     ]
-    return limits + [max(group, key=lambda each: each.used) for group in (slices, biases) if group]
+    gross = [
+        limit(
+            family,
+            worst.value,
+            [
+                noise(max(MAX * n.p99, n.max / 2 if worst.size == 1 else 0.0, MAX * n.outliers[family].value), n)
+                for n in noises
+                if family in n.outliers
+            ],
+            max(GROSS * size.rms, peak),
+            worst.where,
+        )
+        for family, worst in error.outliers.items()
+    ]
+    return limits + [max(group, key=lambda each: each.used) for group in (slices, biases, gross) if group]
 
 
 def direct_limits(

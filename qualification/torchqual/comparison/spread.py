@@ -51,6 +51,7 @@ class Spread:
     slices: dict[str, Slice] = field(default_factory=dict)
     slice_biases: dict[str, Slice] = field(default_factory=dict)
     octaves: dict[int, int] = field(default_factory=dict)
+    outliers: dict[str, Slice] = field(default_factory=dict)
 
 
 def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
