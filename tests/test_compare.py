@@ -253,3 +253,17 @@ def test_eagers_outliers_hide_no_stray_write(where, amount, named):
     candidate[where] += amount
     (reason,) = compare(candidate.bfloat16(), (golden + sensitive_tokens(2)).bfloat16(), golden=golden).reasons
     assert re.search(named, reason)
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.mark.parametrize("stray", [0.0, 1e-30, 1e9], ids=["in the window", "below it", "above it"])
+def test_counting_in_a_window_gives_the_figures_of_counting_every_bin(monkeypatch, device, stray):
+    golden = torch.randn(5, 1024, 1024, generator=torch.Generator().manual_seed(0)).to(device)
+    golden[0, :100] = 0
+    eager, candidate = golden.bfloat16(), (golden * 1.002).bfloat16()
+    candidate[0, :100] = stray
+    found = []
+    for windowed in (True, False):
+        monkeypatch.setattr("torchqual.comparison.measure.counts_in_window", lambda *_, answer=windowed: answer)
+        found.append(compare(candidate, eager, golden=golden))
+    assert found[0].outputs == found[1].outputs

@@ -10,7 +10,7 @@ from fixtures import video_transformer
 from fixtures.clip import read_frames
 from fixtures.matting.network import load_matting
 from fixtures.matting.pipeline import FRAMES, matte_clip
-from torchqual import Bounds, buckets, capture, orientations, startup_gate
+from torchqual import Bounds, capture, startup_gate
 from torchqual.core.runtime import release_memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -27,14 +27,17 @@ def test_the_start_up_gate_frees_the_eager_weights():
     assert matte_clip(model, frames).isfinite().all()
 
 
-def test_a_second_package_adds_no_second_copy_of_the_weights():
+@pytest.mark.parametrize("variant", ["bf16", "fp8"])
+def test_a_second_package_adds_no_second_copy_of_the_weights(variant):
+    from qualification.test_video_transformer import VideoTransformer
+
     options = {"size": "full"}
     model, (noise,) = (
         video_transformer.load_transformer(options, "cuda"),
         video_transformer.requests(options, "cuda")[0],
     )
     example = capture(model, lambda model: video_transformer.sample(options, model, noise))
-    packages = buckets(orientations("hidden_states"))(model, example).forward.packages
+    packages = VideoTransformer.variants[variant](model, example).forward.packages
     del model
     release_memory()
     # Asked of the driver, since a package may allocate without torch.
@@ -115,5 +118,6 @@ def test_only_with_the_repair_does_a_warm_start_time_nothing(pytestconfig, tmp_p
     decoder = ["qualification/test_video_vae.py::VAEDecode", "--size=smoke", "-k", "restart", CUDA]
     environment = os.environ | {"TORCHQUAL_AUTOTUNE_REUSE": str(int(repaired))}
     result = qualify(pytestconfig.rootpath, *decoder, report=tmp_path, env=environment).result("static")
+    print(result["startup"])
     assert result["verdict"] == ("qualified" if repaired else "failed")
     assert (result["startup"]["warm_retuned"] == 0) == repaired

@@ -247,3 +247,15 @@ def test_a_broken_callback_does_not_hide_the_regions_error():
     regions("blocks", on_event=on_event).install(model)
     with torch.no_grad(), pytest.raises(RuntimeError, match=r"(?s)cannot be multiplied.*the log is full"):
         model(torch.ones(3, 5))
+
+
+def test_the_limit_names_the_size_guard_that_broke():
+    class BySize(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[0] > 100 else x * 3
+
+    model = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([checkpoint_wrapper(BySize())])})
+    with regions("blocks", recompile_limit=1, backend="eager").install(model):
+        model.blocks[0](torch.ones(5, 4, requires_grad=True))
+        with pytest.raises(RecompileLimitError, match=r"needs .*size\(\)\[0\] <= 100"):
+            model.blocks[0](torch.ones(500, 4, requires_grad=True))

@@ -55,8 +55,8 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
         raise RuntimeError(trial.recording.error)
     # Every fault may ask for the same further samples of the noise.
     draws, candidate = trial.candidate.noise_draws, trial.candidate
-    drawn = functools.cache(lambda: list(draws(calls)))
-    vars(candidate)["noise_draws"] = lambda _: drawn()
+    drawn = functools.cache(lambda doubted: list(draws(calls, doubted)))
+    vars(candidate)["noise_draws"] = lambda _, doubted: drawn(doubted)
 
     def passed(recording: Recording) -> dict[str, bool]:
         triples = [

@@ -5,7 +5,7 @@ Imports are inside the functions, because importing dynamo takes seconds.
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -97,9 +97,16 @@ def drop_graph(function: Call) -> None:
 
 def failed_guard(function: Call, arguments: dict[str, Any]) -> str:
     """The first guard of the function's graph that these arguments break."""
-    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
-    parts = [part for entry in entries for part in entry.guard_manager.check_verbose(arguments).verbose_code_parts]
-    return parts[0].split("#")[0].strip() if parts else "unknown"
+    for entry in torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__):
+        guards: Any = entry.guard_manager
+        parts = [part.split("#")[0].strip() for part in guards.check_verbose(arguments).verbose_code_parts]
+        # All guards on symbolic sizes are reported together, those that hold too.
+        for part in parts:
+            with suppress(Exception):
+                if len(parts) > 1 and eval(part, {**guards.global_scope, **guards.closure_vars, "L": arguments}):
+                    continue
+            return part
+    return "unknown"
 
 
 @contextmanager

@@ -3,13 +3,15 @@
 Imports are inside the functions, because importing dynamo takes seconds.
 """
 
+import atexit
 import copy
 import inspect
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -139,6 +141,23 @@ def use_workers_assembler() -> str | None:
     if version is not None and hasattr(version, "cache_clear"):
         version.cache_clear()
     return os.environ.get("TRITON_PTXAS_PATH")
+
+
+@contextmanager
+def disposable_workers(niceness: int) -> Iterator[None]:
+    """Compile workers that yield to the threads that feed them, and that the process does not wait for as it ends."""
+    from torch._inductor.async_compile import shutdown_compile_workers
+    from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+    start = SubprocPool.__init__
+
+    def start_nicely(pool: Any, *args: Any, **kwargs: Any) -> None:
+        start(pool, *args, **kwargs)
+        os.setpriority(os.PRIO_PROCESS, pool.process.pid, min(19, os.getpriority(os.PRIO_PROCESS, 0) + niceness))
+
+    atexit.unregister(shutdown_compile_workers)
+    with patch.object(SubprocPool, "__init__", start_nicely):
+        yield
 
 
 # AOTInductor

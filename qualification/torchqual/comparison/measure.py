@@ -33,8 +33,12 @@ class Measurement:
 
 
 def block_size(device: torch.device) -> int:
-    """On a CPU, what stays in cache; on a GPU, what hides the launches in about 300 MiB."""
-    return 2**20 if device.type == "cpu" else 2**23
+    """On a CPU, what stays in cache; on a GPU, what hides the launches in about 320 MiB."""
+    return 2**20 if device.type == "cpu" else 2**24
+
+
+def counts_in_window(device: torch.device, count: int) -> bool:
+    return device.type == "cuda" and count > 2**18 and not torch.are_deterministic_algorithms_enabled()
 
 
 def parts(device: torch.device, *tensors: Tensor) -> Iterator[tuple[Block, list[Tensor]]]:
@@ -59,6 +63,8 @@ def measure(
     device: torch.device,
     span: tuple[float, float],
     finite: bool,
+    *,
+    any_range: bool = False,
 ) -> Measurement:
     """`span` is eager's extremes. Non-finite elements, and mask values that both sides share, count as no error."""
     low, high = span
@@ -82,8 +88,12 @@ def measure(
 
     plan = list(blocks(eager.shape, block_size(device)))
 
+    windowed = not any_range and 0 < magnitude < math.inf and counts_in_window(device, eager.numel())
+    ceiling = 16 * magnitude / unit if windowed else None
+
     def gatherer(*, slices: bool = True, quantile: bool = True, signed: bool = True) -> Gatherer:
-        return Gatherer(eager.shape, plan, device, unit, slices=slices, quantile=quantile, signed=signed)
+        wanted = {"slices": slices, "quantile": quantile, "signed": signed}
+        return Gatherer(eager.shape, plan, device, unit, **wanted, ceiling=ceiling)
 
     size, difference = gatherer(quantile=False, signed=False), gatherer(slices=False, signed=False)
     error, noise = gatherer(), gatherer()
@@ -97,6 +107,10 @@ def measure(
         if truth:
             error.add(number, (ours - truth[0]).float())
             noise.add(number, (theirs - truth[0]).float())
+
+    del ours, theirs, truth, values, flat
+    if not all(each.complete() for each in (difference, error, noise)):
+        return measure(candidate, eager, golden, device, span, finite, any_range=True)
 
     def worst(spread: Spread, reference: int) -> tuple[int, ...]:
         values = load(spread.worst_block)

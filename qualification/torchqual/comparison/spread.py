@@ -15,6 +15,8 @@ MOST_SLICES = 2**20
 EXACT_P99 = 2**22
 # The top 16 bits of a float32 keep 7 of its mantissa, so a bin is at most 0.8% wide.
 BIN_SHIFT, BINS = 16, 2**15
+WINDOW = 64 * 128
+"""Bins that fit a GPU's shared memory, where counting is twenty times as fast."""
 
 Block = tuple[slice, ...]
 
@@ -93,7 +95,9 @@ class Gatherer:
         slices: bool,
         quantile: bool,
         signed: bool,
+        ceiling: float | None = None,
     ) -> None:
+        """With `ceiling`, only errors in the 64 octaves under it are counted; `complete` tells if those were all."""
         self.shape, self.count, self.unit = tuple(shape), math.prod(shape), unit
         self.quantile, self.signed = quantile, signed
         axes = [
@@ -106,6 +110,11 @@ class Gatherer:
         self.local = slices and len(shape) > 1
         self.bins = torch.zeros(BINS if quantile else 0, dtype=torch.int64, device=device)
         self.kept: list[Tensor] = []
+        self.window = None
+        if quantile and ceiling:
+            top = (math.frexp(ceiling)[1] + 127) * 128
+            self.window = slice(top - WINDOW, top)
+            self.nonzero = self.bins.new_zeros(())
         # Made beforehand: a small tensor kept from each block would pin that block's memory in the host's heap.
         self.blocks, self.totals = plan, torch.zeros(len(plan), 4, dtype=torch.float32, device=device)
         self.patches = {
@@ -125,9 +134,22 @@ class Gatherer:
         if rows is not None and columns is not None:
             self._add_patches(number, size, rows, columns)
         if self.quantile:
-            self.bins += torch.bincount(flat.view(torch.int32) >> BIN_SHIFT, minlength=BINS)
+            self._count(flat)
             if self.count <= EXACT_P99:
                 self.kept.append(flat)
+
+    def _count(self, sizes: Tensor) -> None:
+        bits = sizes.view(torch.int32)
+        if self.window is None:
+            self.bins += torch.bincount(bits >> BIN_SHIFT, minlength=BINS)
+            return
+        # A CPU's histc takes no integers.
+        edges = self.window.start << BIN_SHIFT, self.window.stop << BIN_SHIFT
+        self.bins[self.window].add_(torch.histc(bits if bits.is_cuda else bits.double(), WINDOW, *edges).long())
+        self.nonzero += torch.linalg.vector_norm(sizes, 0).long()
+
+    def complete(self) -> bool:
+        return self.window is None or bool(self.bins[self.window].sum() == self.nonzero)
 
     def _add_slices(
         self,
@@ -164,6 +186,8 @@ class Gatherer:
             patches.grids[number] = tuple(totals.shape), extent
 
     def result(self) -> Spread:
+        if self.window is not None:
+            self.bins[0] = self.count - self.nonzero
         totals = self.totals.double()
         size, squares, _, bias = (totals.sum(0) / self.count).tolist()
         largest, worst = totals[:, 2].max(0)

@@ -1,13 +1,18 @@
 """Content hashes of tensors, trees and files."""
 
 import hashlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchqual.core.tree import flatten, plain_tensor
+from torchqual.core.runtime import synchronize
+from torchqual.core.tree import flatten, has_storage, plain_tensor
+
+THREADS = 4
 
 
 def hash_tensor(tensor: Tensor) -> str:
@@ -23,9 +28,19 @@ def hash_tensor(tensor: Tensor) -> str:
     return digest.hexdigest()
 
 
+def hash_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """A few at a time, since hashing lets go of the interpreter's lock."""
+    dense = {name: tensor for name, tensor in tensors.items() if has_storage(tensor)}
+    for device in {tensor.device for tensor in dense.values()}:
+        synchronize(device)  # the threads do not share this one's stream
+    with ThreadPoolExecutor(THREADS) as pool:
+        hashes = dict(zip(dense, pool.map(hash_tensor, dense.values()), strict=True))
+    return {name: hashes.get(name) or hash_tensor(tensor) for name, tensor in tensors.items()}
+
+
 def hash_tree(tree: Any) -> str:
-    leaves = flatten(tree).items()
-    return hash_text(repr([(path, hash_tensor(leaf) if isinstance(leaf, Tensor) else leaf) for path, leaf in leaves]))
+    leaves = flatten(tree)
+    return hash_text(repr(list((leaves | hash_tensors(leaves.tensors())).items())))
 
 
 def hash_text(text: str) -> str:

@@ -47,6 +47,18 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Spares each `release_memory` in the block a walk over all that was imported."""
+    already = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not already:
+            gc.unfreeze()
+
+
 def _precision_switches() -> list[Any]:
     backends: Any = torch.backends
     return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]

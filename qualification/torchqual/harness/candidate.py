@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchqual import _torch_internals as internals
+from torchqual.comparison import OutputComparison
 from torchqual.core.errors import DeclarationError
 from torchqual.core.lending import lending_stand_in
 from torchqual.core.runtime import release_memory, seed_everything, synchronize
@@ -83,11 +84,15 @@ class Candidate:
         in_doubt = any(limit.basis == "direct" or (limit.basis == "rule" and limit.used < HOPELESS) for limit in missed)
         if not (in_doubt and reference.golden and any(finding.numeric for finding in first.failures)):
             return first
-        second = judged(list(self.noise_draws(calls)))
+        doubted = frozenset(
+            output.path for check, _, output in first.measured if check == "gradients" and _is_missed(output)
+        )
+        second = judged(list(self.noise_draws(calls, doubted)))
         second.notes.append(f"eager's noise was also sampled on up to {DRAWS} slightly changed inputs")
         return second
 
-    def noise_draws(self, calls: list[Arguments]) -> Iterator[Reference]:
+    def noise_draws(self, calls: list[Arguments], gradients: frozenset[str] | None = None) -> Iterator[Reference]:
+        """Of the gradients, which may be many times a model's size, only those named are kept."""
         subject = self.side.subject
         floats = any(tensor.is_floating_point() for tensor in tensors_in(calls).values())
         for seed in range(DRAWS):
@@ -102,8 +107,15 @@ class Candidate:
                 _jitter(list(tensors_in(changed).values()), seed)
                 with RunningSums(seed) if seed % 2 else nullcontext():
                     drawn = reference_for(side(), lambda: side(golden=True), changed)
+                for call in (call for each in (drawn.eager, drawn.golden) if each for call in each.calls):
+                    if gradients is not None:
+                        call.gradients.update(dict.fromkeys(call.gradients.keys() - gradients))
                 yield drawn
             release_memory()
+
+
+def _is_missed(output: OutputComparison) -> bool:
+    return not all(limit.held for limit in output.limits)
 
 
 def _jitter(tensors: list[torch.Tensor], seed: int) -> None:

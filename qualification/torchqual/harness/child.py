@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torchqual import _torch_internals as internals
+from torchqual._torch_internals_tuning import disposable_workers
 from torchqual.comparison import OutputComparison, compare
 from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.hashing import hash_file
@@ -32,6 +33,8 @@ from torchqual.harness.turns import device_lock
 from torchqual.report.files import read_json, write_json
 
 MOST_OUTPUTS = 200
+WORKERS_NICENESS = 10
+"""Side by side, builds have many times more workers than cores, which would starve the one that is timing kernels."""
 
 
 class Phase:
@@ -58,7 +61,11 @@ class Phase:
         self.variant = check_declaration(kind, job.variant)
         self.reference = Reference.load(Path(job.reference))
         self.subject = self.reference.settled(with_replay(Subject(kind, device, job.options), Path(job.shared)))
-        with aligned_random(self.reference), timing_in_turns(device_lock(self.folder, device)):
+        with (
+            aligned_random(self.reference),
+            timing_in_turns(device_lock(self.folder, device)),
+            disposable_workers(WORKERS_NICENESS),
+        ):
             if job.phase == "build":
                 with self.watch.active():
                     self.build()

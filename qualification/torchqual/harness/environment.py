@@ -1,5 +1,6 @@
 """The device that a run speaks for, and the versions around it."""
 
+import importlib.util
 import os
 import platform
 import re
@@ -27,6 +28,16 @@ def resolve_device(requested: str | None, worker: int | None = None) -> torch.de
     if (device.index or 0) >= count:
         raise ValueError(f"the device {requested!r} is absent: torch {torch.__version__} sees {count} CUDA devices")
     return torch.device("cuda", worker % count) if device.index is None and worker is not None else device
+
+
+def child_environment(device: torch.device, scratch: Path) -> dict[str, str]:
+    """Variables that make children quicker and change no result."""
+    # Idle OpenMP threads spin by default, on cores that the neighbours need.
+    wanted = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")} if device.type == "cuda" else {}
+    # In a read-only image without bytecode, each child, worker and compiler probe would compile torch's source again.
+    if not os.path.exists(importlib.util.cache_from_source(torch.__file__)):
+        wanted |= {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+    return wanted
 
 
 def describe_environment(device: torch.device, root: Path) -> dict[str, Any]:

@@ -82,6 +82,12 @@ def judge(
     return work.result
 
 
+def _typical_size(tensor: torch.Tensor) -> float:
+    """The RMS, of a large tensor from a sample."""
+    sample = tensor.reshape(-1)[:: tensor.numel() // 2**18 | 1]
+    return float(sample.double().nan_to_num(0, 0, 0).square().mean().sqrt())
+
+
 def _has_values(outputs: Flat) -> bool:
     return any(isinstance(leaf, torch.Tensor | int | str | bytes) for leaf in outputs.values())
 
@@ -263,12 +269,8 @@ class _Judge:
             if not ours:
                 return
         # One side may give None where the other gives zeros.
-        zeros = {name: torch.zeros_like(value) for name, value in (ours | theirs).items()}
-        sizes = sorted(
-            float(value.double().nan_to_num(0, 0, 0).square().mean().sqrt())
-            for value in theirs.values()
-            if value.numel()
-        )
+        zeros = {name: value.new_zeros(()).expand_as(value) for name, value in (ours | theirs).items()}
+        sizes = sorted(_typical_size(value) for value in theirs.values() if value.numel())
         finite = Bounds(finite=self.bounds.finite if self.bounds else True)
         scale = sizes[len(sizes) // 2] if sizes else 0.0
         precision = for_long_sums(self.reference.precision)

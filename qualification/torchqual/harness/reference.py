@@ -14,7 +14,7 @@ from torchqual import _torch_internals as internals
 from torchqual.comparison import Bounds, Precision, compare
 from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.golden import Boundary, run_golden, working_dtype, working_precision
-from torchqual.core.hashing import hash_tensor, hash_text, hash_tree
+from torchqual.core.hashing import hash_tensors, hash_text, hash_tree
 from torchqual.core.runtime import release_memory, seed_everything
 from torchqual.core.target import Call, intercept, locate, weights_of
 from torchqual.core.tree import Flat, clone, has_storage
@@ -35,7 +35,7 @@ class Identity:
 
     @classmethod
     def of(cls, side: Side, calls: list[Arguments]) -> "Identity":
-        return cls({name: hash_tensor(tensor) for name, tensor in weights_of(side.model).items()}, hash_tree(calls))
+        return cls(hash_tensors(weights_of(side.model)), hash_tree(calls))
 
     @property
     def all_weights(self) -> str:

@@ -19,9 +19,10 @@ from filelock import FileLock, Timeout
 from torchqual import _torch_internals as internals
 from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.process import log_tail, run_module
-from torchqual.core.runtime import own_random_state, read_settings, release_memory
+from torchqual.core.runtime import frozen_heap, own_random_state, read_settings, release_memory
 from torchqual.harness.caches import add_to_cache, carried_cache
 from torchqual.harness.declaration import Declaration, Subject, check_declaration
+from torchqual.harness.environment import child_environment
 from torchqual.harness.job import Job
 from torchqual.harness.lineup import Lineup, Seat
 from torchqual.harness.reference import Reference, Step, record_reference, with_replay
@@ -83,7 +84,7 @@ class Scheduler:
         """Builds side by side, longest first; then warm starts. Returns how many children ran at once, at most."""
         jobs, room = jobs or default_jobs(self.device), _free_bytes(self.device)
         needs: dict[str, int] = {}
-        with Lineup(jobs, room, self.progress) as lineup:
+        with Lineup(jobs, room, self.progress) as lineup, frozen_heap():
             held = []
             for task in sorted(tasks, key=_expected_length, reverse=True):
                 lineup.show(f"{task.label}: running eager and golden")
@@ -231,7 +232,8 @@ class Scheduler:
                 job.save(),
                 job.file("log"),
                 timeout=self.timeout,
-                environment=self.environment(task, phase),
+                environment=child_environment(self.device, self.cache or task.folder.parent)
+                | self.environment(task, phase),
                 cancel=seat.cancel,
                 cwd=self.cwd,
                 paused=paused,

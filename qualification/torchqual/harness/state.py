@@ -9,6 +9,8 @@ from torchqual import _torch_internals as internals
 from torchqual.core.target import buffers_of, parameters_of
 from torchqual.core.tree import Flat, has_storage, host_copy, plain_tensor
 
+SAMPLE = 2**14
+
 
 def same_bits(one: Any, other: Any) -> bool:
     """For two leaves of a Flat. NaN equals NaN."""
@@ -28,10 +30,17 @@ def _bytes(tensor: Tensor) -> Tensor:
     return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
+def _sample(parameter: Tensor) -> Tensor:
+    whole = plain_tensor(parameter)
+    # An odd step, so that it does not keep to the same few columns.
+    return whole if whole.numel() <= SAMPLE else whole.reshape(-1)[:: whole.numel() // SAMPLE | 1]
+
+
 class State:
     """Follows the first of `holders` that has each weight: the stand-in, else the model that it was built from.
 
-    Parameters are copied only in training. Otherwise a checksum says whether they changed, which costs no memory.
+    A checksum says whether a parameter changed, which costs no memory. In training they are followed call by call
+    too: frozen ones whole, and trainable ones, which their gradients answer for, by a sample.
     """
 
     def __init__(self, holders: list[Any], *, training: bool) -> None:
@@ -57,13 +66,13 @@ class State:
 
     def _followed(self) -> dict[str, Tensor]:
         buffers = {f"buffer {name}": tensor for name, tensor in self._named(buffers_of).items()}
-        return buffers | ({f"parameter {name}": p for name, p in self.parameters().items()} if self.training else {})
+        parameters = self.parameters() if self.training else {}
+        return buffers | {f"parameter {name}": _sample(p) if p.requires_grad else p for name, p in parameters.items()}
 
     def _checksums(self) -> dict[str, str]:
-        parameters = {} if self.training else self.parameters()
         return {
             name: repr(tensor.detach().sum(dtype=torch.float32).item())
-            for name, tensor in parameters.items()
+            for name, tensor in self.parameters().items()
             if has_storage(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
         }
 

@@ -61,6 +61,9 @@ class Plan:
         kwargs: dict[str, Any] = {"backend": self.backend, "fullgraph": True, "dynamic": True}
         if self.backend == "inductor":
             kwargs["options"] = {
+                # On a GPU this fusion needs one graph for short sequences and one for long ones, and on torch 2.11
+                # it can leave part of a modulation table's gradient unwritten.
+                "triton.mix_order_reduction": False,
                 **self.options,
                 "emulate_precision_casts": True,
                 "triton.cudagraphs": self.cuda_graphs,
