@@ -66,7 +66,7 @@ def main() -> int:
     parser.add_argument("--groups", nargs="+", choices=("pretrained", "programs", "systems"))
     parser.add_argument("--programs", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", default="", help="cases whose names have this text")
+    parser.add_argument("--only", default="", help="cases whose names have this text; ^ marks the start")
     parser.add_argument("--device")
     parser.add_argument("--log", type=Path, help="a JSON line for each case")
     args = parser.parse_args()
@@ -75,7 +75,7 @@ def main() -> int:
     records = []
     for group in args.groups or ["pretrained", "programs", *["systems"] * (device.type == "cuda")]:
         for name, kind, variant in cases(group, args):
-            if args.only not in name or (variant.needs and variant.needs.lacking(device)):
+            if args.only not in f"^{name}" or (variant.needs and variant.needs.lacking(device)):
                 continue
             gc.freeze()  # the harness collects between models, and need not walk the libraries
             try:
