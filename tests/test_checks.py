@@ -268,3 +268,17 @@ def test_a_variants_bounds_replace_those_of_the_class():
     off = planted(lambda f, x: f(x) + 1e-3)
     assert judged(kind, off).failures
     assert said(judged(kind, Variant(off, bounds=Bounds(max=0.01)))) == ""
+
+
+def test_the_fp32_loss_of_a_bf16_model_is_held_to_its_own_noise():
+    class Loss(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).float().square().mean()
+
+    kind = declare(lambda: Loss(64, 64).bfloat16(), lambda: [torch.randn(512, 64).bfloat16() for _ in range(8)])
+
+    def otherwise_rounded(model, example):
+        return traced(lambda x: (x @ model.weight.T + model.bias).float().square().mean())
+
+    assert not judged(kind, otherwise_rounded).findings
+    assert "failed error values" in said(judged(kind, planted(lambda compiled, x: compiled(x) * 1.003)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchqual.comparison import rule
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.measure import Measurement, extremes, measure, parts
-from torchqual.comparison.precision import Precision, effective_precision
+from torchqual.comparison.precision import Precision, effective_precision, for_averages
 from torchqual.comparison.results import Comparison, Limit, Mismatch, OutputComparison
 from torchqual.comparison.spread import position
 from torchqual.core.tree import Branch, Flat, flatten, plain_tensor
@@ -34,6 +34,7 @@ def compare(
     draws: Sequence[tuple[Any, Any]] = (),
     scale: float = 0.0,
     device: torch.device | None = None,
+    resampled: bool = False,
 ) -> Comparison:
     """Judge `candidate` against `eager`. A mismatch is returned, never raised.
 
@@ -42,13 +43,14 @@ def compare(
     draws: more samples of the noise, as (eager, golden) pairs; without golden, as pairs of eager runs.
     scale: the size of the terms behind outputs that may cancel to almost nothing, such as gradients.
     device: where to compute; by default where the candidate is.
+    resampled: whether a miss is judged again with `draws`, so that small outputs need no floor against luck.
     """
     if not isinstance(bounds, Bounds | None):
         raise TypeError(f"bounds must be a Bounds, such as Bounds(mean=0.002), not {bounds!r}")
     ours, theirs = flatten(candidate), flatten(eager)
     truth = Flat() if golden is None else flatten(golden)
     samples = [(flatten(drawn), flatten(its_golden)) for drawn, its_golden in draws]
-    judge = _Judge(bounds or Bounds(), precision, scale, device)
+    judge = _Judge(bounds or Bounds(), precision, scale, device, resampled)
     judge.mismatches += _structure(ours, theirs)
     for path, expected in theirs.tensors().items():
         actual = ours.get(path)
@@ -108,6 +110,7 @@ class _Judge:
     precision: Precision | torch.dtype | None
     scale: float
     device: torch.device | None
+    resampled: bool
     mismatches: list[Mismatch] = field(default_factory=list)
     outputs: list[OutputComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -176,6 +179,8 @@ class _Judge:
             expected.numel() >= 100 and measured.noise is not None and measured.noise.rms <= 1e-6 * measured.size.rms
         )
         precision = effective_precision(expected.dtype, self.precision, exact=exact)
+        if self.resampled and measured.noise and expected.numel() < 100 and expected.dtype == torch.float32:
+            precision = for_averages(precision)
         noises = rule.rounding_noise([measured, *samples], precision, self.scale) if measured.noise else []
         ruled = any(noise is measured.noise for noise in noises)
         if ruled:

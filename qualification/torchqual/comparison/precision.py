@@ -41,6 +41,17 @@ def for_long_sums(precision: Precision) -> Precision:
     return replace(precision, floor=LONG_SUM * precision.floor, bias_floor=LONG_SUM * precision.bias_floor)
 
 
+def for_averages(precision: Precision) -> Precision:
+    """For an fp32 number of a 16-bit model, such as a loss, whose rounding may have averaged away.
+
+    One sample of its noise can be small by luck, so this floor is only for those who take more.
+    """
+    if precision not in (FLOAT16, BFLOAT16):
+        return precision
+    floor = FLOAT32_AMONG_16.floor * FLOAT32.eps / precision.eps
+    return replace(precision, floor=floor, bias_floor=floor)
+
+
 def precision_of(dtype: torch.dtype) -> Precision:
     return _BY_DTYPE.get(dtype, FLOAT8)
 

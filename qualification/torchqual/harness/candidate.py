@@ -1,5 +1,6 @@
 """Build a variant's stand-in, run it under watch, and judge it."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -71,15 +72,11 @@ class Candidate:
 
         One sample can be small by luck, above all for tiny outputs and for errors that all elements share.
         """
-        subject = self.side.subject
-
-        def judged(draws: list[Reference]) -> Judgement:
-            kind = subject.kind
-            return judge(
-                recording, reference, self.variant, kind.bounds, subject.device, gradients=kind.gradients, draws=draws
-            )
-
-        first = judged([])
+        subject, kind = self.side.subject, self.side.subject.kind
+        judged = functools.partial(
+            judge, recording, reference, self.variant, kind.bounds, subject.device, gradients=kind.gradients
+        )
+        first = judged(resampled=True)
         missed = [limit for *_, output in first.measured for limit in output.limits if not limit.held]
         in_doubt = any(limit.basis == "direct" or (limit.basis == "rule" and limit.used < HOPELESS) for limit in missed)
         if not (in_doubt and reference.golden and any(finding.numeric for finding in first.failures)):
@@ -87,7 +84,8 @@ class Candidate:
         doubted = frozenset(
             output.path for check, _, output in first.measured if check == "gradients" and _is_missed(output)
         )
-        second = judged(list(self.noise_draws(calls, doubted)))
+        draws = list(self.noise_draws(calls, doubted))
+        second = judged(draws=draws, resampled=sum(bool(draw.golden) for draw in draws) >= DRAWS / 2)
         second.notes.append(f"eager's noise was also sampled on up to {DRAWS} slightly changed inputs")
         return second
 

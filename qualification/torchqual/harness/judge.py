@@ -52,9 +52,10 @@ def judge(
     *,
     gradients: bool,
     draws: Sequence[Reference] = (),
+    resampled: bool = False,
 ) -> Judgement:
-    """`draws` are references for slightly different inputs: more samples of eager's noise."""
-    work = _Judge(candidate, reference, variant, variant.bounds or bounds, device, draws)
+    """`draws` are references for slightly different inputs: more samples of eager's noise. See `compare`."""
+    work = _Judge(candidate, reference, variant, variant.bounds or bounds, device, draws, resampled)
     for index in range(len(candidate.calls)):
         work.outputs(index)
         work.side_effects(index)
@@ -132,9 +133,10 @@ class _Judge:
         bounds: Bounds | None,
         device: torch.device,
         draws: Sequence[Reference],
+        resampled: bool,
     ) -> None:
         self.candidate, self.reference, self.variant = candidate, reference, variant
-        self.bounds, self.device, self.draws = bounds, device, draws
+        self.bounds, self.device, self.draws, self.resampled = bounds, device, draws, resampled
         self.packaged = any(call.evidence.entries["package"] for call in candidate.calls)
         self.result = Judgement()
 
@@ -165,6 +167,7 @@ class _Judge:
             draws=[(of(drawn), of(truth)) for drawn, truth in pairs],
             scale=scale,
             device=self.device,
+            resampled=self.resampled and check == "error",
         )
         self.result.measured += [(check, index + 1, output) for output in comparison.outputs]
         return comparison
