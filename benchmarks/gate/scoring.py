@@ -55,8 +55,8 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
         raise RuntimeError(trial.recording.error)
     # Every fault may ask for the same further samples of the noise.
     draws, candidate = trial.candidate.noise_draws, trial.candidate
-    drawn = functools.cache(lambda doubted: list(draws(calls, doubted)))
-    vars(candidate)["noise_draws"] = lambda _, doubted: drawn(doubted)
+    drawn = functools.cache(lambda count, doubted: list(draws(calls[:count], doubted)))
+    vars(candidate)["noise_draws"] = lambda some, doubted: drawn(len(some), doubted)
 
     def passed(recording: Recording) -> dict[str, bool]:
         triples = [

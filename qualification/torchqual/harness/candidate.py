@@ -84,7 +84,8 @@ class Candidate:
         doubted = frozenset(
             output.path for check, _, output in first.measured if check == "gradients" and _is_missed(output)
         )
-        draws = list(self.noise_draws(calls, doubted))
+        last = max(call for _, call, output in first.measured if _is_missed(output))
+        draws = list(self.noise_draws(calls[:last], doubted))
         second = judged(draws=draws, resampled=sum(bool(draw.golden) for draw in draws) >= DRAWS / 2)
         second.notes.append(f"eager's noise was also sampled on up to {DRAWS} slightly changed inputs")
         return second

@@ -156,7 +156,7 @@ class _Judge:
             return recording if recording and index < len(recording.calls) else None
 
         reference, golden = self.reference, usable(self.reference.golden)
-        pairs = [(draw.eager, draw.golden) for draw in self.draws if draw.golden and golden]
+        pairs = [(draw.eager, draw.golden) for draw in self.draws if draw.golden and usable(draw.golden) and golden]
         pairs += [(reference.second, golden or reference.eager)] if reference.second else []
         comparison = compare(
             of(self.candidate),
