@@ -1,5 +1,7 @@
 import dataclasses
+import json
 import pickle
+import platform
 import struct
 import subprocess
 import sys
@@ -190,3 +192,25 @@ def test_capture_takes_the_pipelines_first_call_without_running_it():
     assert not tally.any()
     with pytest.raises(DeclarationError, match="never called"):
         capture(Net(), lambda model: None)
+
+
+def test_loading_runs_no_compiler_and_still_warns_of_another_cpu(shipped, tmp_path):
+    foreign = tmp_path / "foreign.pt2"
+    with zipfile.ZipFile(shipped.forward.path) as source, zipfile.ZipFile(foreign, "w") as copy:
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith("wrapper_metadata.json"):
+                content = json.dumps(json.loads(content) | {"AOTI_CPU_ISA": "AVX4096"})
+            copy.writestr(name, content)
+    script = """
+import sys, torchqual, torch._inductor.cpu_vec_isa
+started = []
+sys.addaudithook(lambda event, args: started.append(args[1]) if event == "subprocess.Popen" else None)
+torchqual.Package(sys.argv[1]).load()
+assert not started, started
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, foreign], cwd=Path(__file__).parent, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("compiled for a CPU with avx4096" in done.stderr) == (platform.machine() == "x86_64")

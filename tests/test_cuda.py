@@ -121,3 +121,4 @@ def test_only_with_the_repair_does_a_warm_start_time_nothing(pytestconfig, tmp_p
     print(result["startup"])
     assert result["verdict"] == ("qualified" if repaired else "failed")
     assert (result["startup"]["warm_retuned"] == 0) == repaired
+    assert result["startup"]["warm"]["same_bits"] or not repaired

@@ -168,6 +168,12 @@ def test_the_package_cache_tells_two_uses_of_the_same_fp8_weights_apart(any_hard
     assert keys[0] != keys[1]
 
 
+def test_an_unchanged_fp8_package_is_found_in_the_cache(any_hardware):
+    net, example = Net(), Example((video(),))
+    quantize_fp8(net, granularity=GRANULARITY)
+    assert len({package_key(*export_program(net, example, None), {}, example.device) for _ in range(2)}) == 1
+
+
 def test_the_tuned_preset_names_real_settings():
     before = inductor_fingerprint()
     for name, value in TUNED.items():

@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 from projects import qualify, write
 
+from torchqual.report.files import read_report
 from torchqual.report.html import render
 
 MARKUP = """<img src=x onerror="alert('x')">|**b** `c` [l](u) &amp; ]]>%0A\n::error::x"""
@@ -149,3 +150,10 @@ def test_pictures_give_way_to_the_size_limit(ran):
     page = render(report)
     assert 4e6 < len(page.encode()) <= 5e6
     assert "Pictures are left out" in page
+
+
+def test_the_committed_gpu_run_opens_whole(pytestconfig):
+    report = read_report(pytestconfig.rootpath / "reports/gpu")
+    assert (report["verdict"], report["device"]) == ("qualified", "cuda")
+    for system in ("Matting", "VAE", "Transformer", "Regions", "Decision"):
+        assert any(system in result["model"] and "latency" in result for result in report["results"])

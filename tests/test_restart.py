@@ -60,7 +60,7 @@ def test_inductor_restarts_from_its_cache_wherever_that_is_carried(ran):
     assert result["verdict"] == "qualified"
     assert (result["startup"]["cold"]["graph_miss"], result["startup"]["warm_retuned"]) == (1, 0)
     for start in (result["startup"]["warm"], result["carried_folder"], result["carried_artifacts"]):
-        assert (start["graph_hit"], start["graph_miss"]) == (1, 0)
+        assert (start["graph_hit"], start["graph_miss"], start["same_bits"]) == (1, 0, True)
 
 
 def test_the_compiled_fixture_loads_what_the_child_built(ran):
@@ -83,6 +83,7 @@ def test_timing_a_kernel_again_fails_and_names_the_repair(ran):
     assert "torchqual.reuse_autotuning()" in retuned
     assert ran.result("retuning")["startup"]["warm_retuned"] == 1
     assert "the warm start differs from the cold one" in drifted
+    assert not ran.result("retuning")["startup"]["warm"]["same_bits"]
 
 
 def test_budgets_fail_as_ordinary_tests(ran):

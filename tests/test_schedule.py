@@ -1,8 +1,10 @@
 """Children side by side: shared memory, and quiet for timing."""
 
+import os
 import threading
 import time
 
+import pytest
 from projects import UNTIMED, qualify, write
 
 from torchqual.harness.lineup import Lineup
@@ -89,3 +91,42 @@ def test_memory_that_a_neighbour_took_fails_nobody(tmp_path):
     assert ran.verdicts == {"hog": "qualified", "crowded": "qualified", "greedy": "failed", "late": "qualified"}
     assert "First[crowded] build: ran out of memory, and will run again alone" in ran.output
     assert "never enough" in ran.result("greedy")["reason"]
+
+
+@pytest.mark.slow
+def test_references_recorded_ahead_in_a_child_give_the_same_verdicts(tmp_path):
+    write(
+        tmp_path,
+        """
+        class Waits(Net):
+            variants = {"first": traced}
+
+            def inputs(self, device):
+                while not (os.path.exists("wrong") and os.path.exists("broken")):
+                    time.sleep(0.1)
+                return super().inputs(device)
+
+        class Second(Net):
+            variants = {"second": traced}
+
+        class Ahead(Net):
+            variants = {"wrong": off_by(1e-3)}
+
+            def golden(self, device):
+                with open("wrong", "a") as log:
+                    print(sys.argv[-1], file=log)
+                return super().golden(device)
+
+        class Broken(Net):
+            variants = {"broken": traced}
+
+            def model(self, device):
+                open("broken", "w").close()
+                raise KeyError("no such checkpoint")
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED, "--qualify-jobs=8")
+    assert ran.verdicts == {"first": "qualified", "second": "qualified", "wrong": "failed", "broken": "incomplete"}
+    assert "no such checkpoint" in ran.result("broken")["reason"]
+    recorders = [line for line in (tmp_path / "wrong").read_text().split() if not line.endswith("build.job")]
+    assert [os.path.basename(line) for line in recorders] == ["reference.job"]

@@ -105,6 +105,19 @@ def load_package(path: Path, device_index: int = -1) -> Any:
     return torch._inductor.aoti_load_package(str(path), device_index=device_index)
 
 
+def load_package_directly(path: Path, device_index: int = -1) -> Any:
+    """`load_package` first runs the C++ compiler for half a minute, only to warn about another kind of CPU."""
+    from torch.export.pt2_archive._package import AOTICompiledModel
+
+    return AOTICompiledModel(torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, device_index))
+
+
+def x86_extensions() -> list[str]:
+    from torch._inductor.cpu_vec_isa import x86_isa_checker
+
+    return x86_isa_checker()
+
+
 def result_layout(loaded: Any) -> Any:
     return pytree.treespec_loads(loaded.loader.get_call_spec()[1])
 

@@ -24,7 +24,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--qualify-report", metavar="DIR", help="where the HTML and JSON go (default: reports/latest)")
     add("--qualify-baseline", metavar="JSON", help="an earlier report; fail on what has become worse since")
     add("--qualify-timeout", metavar="SECONDS", type=_seconds, default=3600.0, help="for each build (default: 3600)")
-    add("--qualify-jobs", metavar="N", type=_count, help="builds at once (default: as cores and memory allow)")
+    add("--qualify-jobs", metavar="N", type=_count, help="children at once (default: as cores and memory allow)")
     add("--qualify-cache", metavar="DIR", help="the compile cache when timing is deselected (default: torch's own)")
     add("--qualify-diagnose", action="store_true", help="find the stage, setting and submodule behind each failure")
     add("--qualify-shard", metavar="I/N", type=_shard, help="run only the I-th of N shares of the variants")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchqual.comparison import rule
 from torchqual.comparison.bounds import Bounds
-from torchqual.comparison.measure import Measurement, extremes, measure, parts
+from torchqual.comparison.measure import Measurement, block_size, extremes, measure, parts
 from torchqual.comparison.precision import Precision, effective_precision, for_averages
 from torchqual.comparison.results import Comparison, Limit, Mismatch, OutputComparison
 from torchqual.comparison.spread import position
@@ -40,7 +40,8 @@ def compare(
 
     golden: eager's result at a higher precision. Eager's distance from it is the noise that sets the limits.
     precision: what the model computes in, where that is coarser than its outputs.
-    draws: more samples of the noise, as (eager, golden) pairs; without golden, as pairs of eager runs.
+    draws: more samples of the noise, for outputs that miss a limit, as (eager, golden) pairs; without golden,
+        as pairs of eager runs.
     scale: the size of the terms behind outputs that may cancel to almost nothing, such as gradients.
     device: where to compute; by default where the candidate is.
     resampled: whether a miss is judged again with `draws`, so that small outputs need no floor against luck.
@@ -166,6 +167,9 @@ class _Judge:
         draws: list[tuple[Any, Any]],
         device: torch.device,
     ) -> OutputComparison:
+        if expected.numel() <= block_size(device):  # or each pass would copy them there again
+            actual, expected = actual.to(device), expected.to(device)
+            golden = plain_tensor(golden).to(device) if isinstance(golden, Tensor) else golden
         path, span = output.path, extremes(expected, device)
         finite = all(map(math.isfinite, (*span, *extremes(actual, device))))
         if not finite:
@@ -173,7 +177,6 @@ class _Judge:
         truth = _usable_golden(golden, expected, device)
         measured = measure(actual, expected, truth, device, span, finite)
         self._note_constant(path, measured.constant, expected)
-        samples = [sample for pair in draws if (sample := _measure_draw(*pair, expected, device))]
         # A few elements may be exact by luck, or because they average the rounding away.
         exact = (
             expected.numel() >= 100 and measured.noise is not None and measured.noise.rms <= 1e-6 * measured.size.rms
@@ -181,11 +184,17 @@ class _Judge:
         precision = effective_precision(expected.dtype, self.precision, exact=exact)
         if self.resampled and measured.noise and expected.numel() < 100 and expected.dtype == torch.float32:
             precision = for_averages(precision)
-        noises = rule.rounding_noise([measured, *samples], precision, self.scale) if measured.noise else []
-        ruled = any(noise is measured.noise for noise in noises)
-        if ruled:
-            limits = rule.rule_limits(measured, noises, precision, expected.dtype, self.scale)
-        else:
+
+        def by_rule(samples: list[Measurement]) -> list[Limit]:
+            noises = rule.rounding_noise([measured, *samples], precision, self.scale) if measured.noise else []
+            believed = any(noise is measured.noise for noise in noises)
+            return rule.rule_limits(measured, noises, precision, expected.dtype, self.scale) if believed else []
+
+        limits, samples = by_rule([]), []
+        if not (limits and all(limit.held for limit in limits)):
+            samples = [sample for pair in draws if (sample := _measure_draw(*pair, expected, device))]
+            limits = by_rule(samples)
+        if not (ruled := bool(limits)):
             repeats = [] if measured.noise else rule.rounding_noise([measured, *samples], precision, self.scale)
             defaults = rule.direct_limits(measured, repeats, precision, expected.dtype, self.scale)
             limits = [] if self.bounds.limits else defaults

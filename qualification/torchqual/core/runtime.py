@@ -47,6 +47,11 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
+def memory_errors(device: torch.device) -> int:
+    """How often this process has run out of device memory, also where that was handled."""
+    return torch.cuda.memory_stats(device).get("num_ooms", 0) if device.type == "cuda" else 0
+
+
 @contextmanager
 def frozen_heap() -> Iterator[None]:
     """Spares each `release_memory` in the block a walk over all that was imported."""

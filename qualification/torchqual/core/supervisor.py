@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -19,6 +20,8 @@ PR_SET_CHILD_SUBREAPER = 36
 def main(parent: int, command: list[str]) -> int:
     # Orphans, daemons included, now become our children, where we can find them.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with suppress(OSError):  # when memory runs out, the kernel is to end one of these, not the process that waits
+        Path("/proc/self/oom_score_adj").write_text("500")
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     child = subprocess.Popen(command)

@@ -5,18 +5,20 @@ import os
 import pickle
 import sys
 import traceback
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from torchqual import _torch_internals as internals
 from torchqual._torch_internals_tuning import disposable_workers
 from torchqual.comparison import OutputComparison, compare
 from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.hashing import hash_file
-from torchqual.core.runtime import apply_settings, release_memory
+from torchqual.core.runtime import apply_settings, memory_errors, release_memory
 from torchqual.core.target import locate
 from torchqual.core.tree import clone
 from torchqual.harness import restart
@@ -27,9 +29,9 @@ from torchqual.harness.job import Job
 from torchqual.harness.judge import Finding, Judgement
 from torchqual.harness.observe import CallRecord, Recording
 from torchqual.harness.picture import picture
-from torchqual.harness.reference import Identity, Reference, with_replay
+from torchqual.harness.reference import Identity, Reference, record_reference, with_replay
 from torchqual.harness.timing import cache_evidence, latency_record, time_sides, timing_in_turns
-from torchqual.harness.turns import device_lock
+from torchqual.harness.turns import device_lock, sharing_device
 from torchqual.report.files import read_json, write_json
 
 MOST_OUTPUTS = 200
@@ -59,6 +61,9 @@ class Phase:
         apply_settings(job.settings)
         internals.change_settings(pickle.loads(bytes.fromhex(job.compiler)))
         self.variant = check_declaration(kind, job.variant)
+        if job.phase == "reference":
+            self.record_reference(Subject(kind, device, job.options))
+            return
         self.reference = Reference.load(Path(job.reference))
         self.subject = self.reference.settled(with_replay(Subject(kind, device, job.options), Path(job.shared)))
         with (
@@ -75,6 +80,20 @@ class Phase:
                 self.record["diagnosis"] = diagnose(self.subject, self.variant, self.reference, self.stage)
             else:
                 self.restart()
+
+    def record_reference(self, subject: Subject) -> None:
+        """Unless the pytest process got there first, or memory ran out, which may have cost the golden."""
+        path, lossy = Path(self.job.reference), self.variant.lossy
+        self.stage("running eager and golden")
+        with (
+            suppress(Timeout),
+            FileLock(path.with_suffix(".lock"), timeout=0),
+            sharing_device(device_lock(self.folder, subject.device)),
+        ):
+            if not path.exists():
+                reference = record_reference(subject, lossy.step if lossy else None)
+                if not memory_errors(subject.device):
+                    reference.save(path)
 
     def start(self) -> tuple[Candidate, list[Arguments], Recording, dict[str, Any]]:
         """Build the variant and make the declared calls, as a starting service would."""
@@ -215,6 +234,7 @@ class Phase:
             self.findings += restart.cache_findings(check, start, cold, warm, "inductor" in built["evidence"]["ran"])
             before = torch.load(self.folder / "cold.pt", weights_only=False, mmap=True)
             self.findings += restart.output_findings(check, start, before, recording, self.reference)
+            warm["same_bits"] = restart.same_outputs(before, recording)
         if job.phase != "warm":
             self.record[f"carried_{job.phase}"] = warm
             return

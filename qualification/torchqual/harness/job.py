@@ -15,7 +15,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Job:
     phase: str
-    """build, warm, folder, artifacts or diagnose."""
+    """reference, build, warm, folder, artifacts or diagnose."""
     modules: list[tuple[str, str]]
     """Name and file of each conftest.py, and last of the test module."""
     names: list[str]

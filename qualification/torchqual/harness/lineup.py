@@ -59,7 +59,7 @@ class Lineup:
     def busy(self) -> bool:
         return not all(future.done() for future in self._pending)
 
-    def submit(self, work: Callable[[Seat], None], need: int) -> None:
+    def submit(self, work: Callable[[Seat], object], need: int) -> None:
         self._pending.add(self._pool.submit(self._seated, work, Seat(self, need)))
 
     def show(self, own: str | None = None) -> None:
@@ -78,7 +78,7 @@ class Lineup:
                 future.result()
             self.show()
 
-    def _seated(self, work: Callable[[Seat], None], seat: Seat) -> None:
+    def _seated(self, work: Callable[[Seat], object], seat: Seat) -> None:
         def fits() -> bool:
             # Nobody joins while somebody waits for quiet, or the wait might not end.
             crowded = sum(each.need for each in self.seats) + seat.need > self.room

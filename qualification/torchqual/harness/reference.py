@@ -88,7 +88,9 @@ class Reference:
         return replace(subject, input_gradients=self.input_gradients)
 
     def save(self, path: Path) -> None:
-        torch.save(self, path)
+        partial = path.with_suffix(".partial")
+        torch.save(self, partial)
+        partial.replace(path)
 
     @staticmethod
     def load(path: Path) -> "Reference":

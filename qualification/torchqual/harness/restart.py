@@ -61,6 +61,11 @@ def output_findings(
             return
 
 
+def same_outputs(cold: Recording, warm: Recording) -> bool:
+    pairs = zip(warm.calls, cold.calls, strict=False)
+    return not warm.error and all(same_leaves(ours.outputs, theirs.outputs) for ours, theirs in pairs)
+
+
 def _repeat_spread(recording: Recording, reference: Reference) -> float:
     pairs: list[tuple[Flat, Flat]] = []
     if recording.repeat is not None and not reference.stateful:

@@ -1,5 +1,6 @@
 """Runs each phase of each variant once, in a child process, and keeps the outcome on disk."""
 
+import functools
 import os
 import re
 import shutil
@@ -19,49 +20,20 @@ from filelock import FileLock, Timeout
 from torchqual import _torch_internals as internals
 from torchqual.core.errors import DeclarationError, first_line
 from torchqual.core.process import log_tail, run_module
-from torchqual.core.runtime import frozen_heap, own_random_state, read_settings, release_memory
+from torchqual.core.runtime import frozen_heap, memory_errors, own_random_state, read_settings, release_memory
 from torchqual.harness.caches import add_to_cache, carried_cache
-from torchqual.harness.declaration import Declaration, Subject, check_declaration
+from torchqual.harness.declaration import Subject, check_declaration
 from torchqual.harness.environment import child_environment
 from torchqual.harness.job import Job
 from torchqual.harness.lineup import Lineup, Seat
 from torchqual.harness.reference import Reference, Step, record_reference, with_replay
+from torchqual.harness.task import CONTEXT_BYTES, Task
 from torchqual.harness.turns import device_lock, sharing_device
 from torchqual.report.files import read_json, write_json
 
 GIB = 2**30
-CONTEXT_BYTES = GIB
 OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA.* out of memory|STATUS_ALLOC_FAILED")
-BUILD_COSTS = {"autotune": 3, "buckets": 2, "aoti": 1}
 Outcome = dict[str, Any]
-
-
-@dataclass
-class Task:
-    """One variant of one declaration."""
-
-    label: str
-    kind: type[Declaration]
-    variant: str
-    modules: list[tuple[str, str]]
-    names: list[str]
-    shared: Path
-    folder: Path
-    failures: Path
-    sweep: bool = False
-    timed: bool = False
-    latency: bool = False
-    wanted: bool = True
-    """False where no test of it will run."""
-    warm: bool = False
-    """Whether a test will ask for the warm start."""
-    carried: tuple[str, ...] = ()
-    """The carried caches that a test will ask for."""
-
-    @property
-    def reference(self) -> Path:
-        lossy = check_declaration(self.kind, self.variant).lossy
-        return (self.folder if lossy else self.shared) / "reference.pt"
 
 
 @dataclass
@@ -85,12 +57,15 @@ class Scheduler:
         jobs, room = jobs or default_jobs(self.device), _free_bytes(self.device)
         needs: dict[str, int] = {}
         with Lineup(jobs, room, self.progress) as lineup, frozen_heap():
-            held = []
-            for task in sorted(tasks, key=_expected_length, reverse=True):
+            held, longest_first = [], sorted(tasks, key=lambda task: -task.expected_length)
+            for task in _recorded_ahead(longest_first, jobs // 4):
+                task.folder.mkdir(parents=True, exist_ok=True)
+                lineup.submit(functools.partial(self._child, task, "reference"), 0)
+            for task in longest_first:
                 lineup.show(f"{task.label}: running eager and golden")
                 self._prepare(task, lineup)
                 if not (task.folder / "build.done").exists():
-                    needs[task.label] = _need(task)
+                    needs[task.label] = task.need
                     held.append(task)
                 # A build starts at once while that leaves room for the next model's eager side, whose size is unknown.
                 if held and jobs > 1 and sum(needs.values()) <= 0.8 * room:
@@ -100,7 +75,7 @@ class Scheduler:
             self._settle(lineup)
             # A warm start with a budget is left for its test, and so has the machine to itself.
             for task in tasks:
-                if task.warm and task.kind.max_warm_start_s is None and _is_built(task):
+                if task.warm and task.kind.max_warm_start_s is None and task.built:
                     self._submit(lineup, task, needs[task.label], "warm")
             self._settle(lineup)
         return max(lineup.most, 1)
@@ -145,8 +120,9 @@ class Scheduler:
             with FileLock(task.shared / "lock"), own_random_state(self.device):
                 steps = {task.shared / "reference.pt": None, task.reference: lossy.step if lossy else None}
                 for path, step in steps.items():
-                    if not path.exists():
-                        self._record(task, step, lineup).save(path)
+                    with FileLock(path.with_suffix(".lock")):
+                        if not path.exists():
+                            self._record(task, step, lineup).save(path)
         except DeclarationError as error:
             self._finish(task, "build", _broken("incomplete", f"declaration: {error}"))
         except Exception as error:
@@ -162,10 +138,10 @@ class Scheduler:
         """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
         with sharing_device(device_lock(task.folder, self.device)):
             if lineup and lineup.busy:
-                before = _memory_errors(self.device)
+                before = memory_errors(self.device)
                 with suppress(torch.OutOfMemoryError):
                     reference = record_reference(self.subject(task), step)
-                    if _memory_errors(self.device) == before:
+                    if memory_errors(self.device) == before:
                         return reference
                 release_memory()
                 lineup.drain()
@@ -174,7 +150,7 @@ class Scheduler:
     def _submit(self, lineup: Lineup, task: Task, need: int, *phases: str) -> None:
         def work(seat: Seat) -> None:
             for phase in phases:
-                if phase != "build" and not _is_built(task):
+                if phase != "build" and not task.built:
                     return
                 outcome = self._child(task, phase, seat)
                 if seat.shared and OUT_OF_MEMORY.search(outcome.get("log", "")):
@@ -271,32 +247,21 @@ def default_jobs(device: torch.device, peak_bytes: int = 0) -> int:
     return max(1, min(limits))
 
 
+def _recorded_ahead(tasks: list[Task], count: int) -> list[Task]:
+    """Those whose references children record from the back, while this process starts at the front.
+
+    It is only a head start. Whatever goes wrong there, this process records them again, and reports it.
+    """
+    first: dict[Path, Task] = {}
+    for task in tasks:
+        with suppress(DeclarationError):
+            if not task.kind.replay:
+                first.setdefault(task.reference, task)
+    return list(first.values())[:1:-1][:count]
+
+
 def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-
-
-def _memory_errors(device: torch.device) -> int:
-    return torch.cuda.memory_stats(device).get("num_ooms", 0) if device.type == "cuda" else 0
-
-
-def _need(task: Task) -> int:
-    """Device memory for a child: the model, and a package's copy of it or autotuning's buffers."""
-    peak = Reference.load(task.reference).peak_bytes
-    return 2 * peak + CONTEXT_BYTES if peak else 0
-
-
-def _expected_length(task: Task) -> int:
-    """Autotuning takes longest, and then packages, which also compile a C++ wrapper each."""
-    with suppress(DeclarationError):
-        settings = repr(check_declaration(task.kind, task.variant).settings)
-        return sum(cost for word, cost in BUILD_COSTS.items() if word in settings)
-    return 0
-
-
-def _is_built(task: Task) -> bool:
-    """Whether the build made all its calls, without which no later phase runs."""
-    record = read_json(task.folder / "build.json")["record"]
-    return "outputs" in record and record["calls_made"] == record["calls"]
 
 
 def _stage(job: Job) -> str:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import importlib
 import inspect
 import os
 import platform
@@ -24,7 +25,7 @@ from torch.export import ExportedProgram
 import torchqual
 from torchqual import _torch_internals as internals
 from torchqual._torch_internals import pytree
-from torchqual.core.hashing import hash_text, hash_tree
+from torchqual.core.hashing import hash_file, hash_text, hash_tree
 from torchqual.core.runtime import read_settings
 from torchqual.core.target import Call, as_model, locate, modules_of, stand_in
 from torchqual.recipes import archive
@@ -36,6 +37,7 @@ from torchqual.recipes.variant import Example, Variant
 from torchqual.recipes.weights import hollow_copy, release_weights
 
 StrPath = str | os.PathLike[str]
+TORCH_OPERATORS = {"aten", "prims", "higher_order", "export"}
 
 TUNED: Mapping[str, Any] = MappingProxyType(
     {
@@ -205,10 +207,8 @@ def package_key(
     graphs = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     operators = [node.target for graph in graphs for node in graph.graph.nodes]
     # The source of a user's own kernel is not in the graph, so a change to it could not be seen.
-    opaque = any(
-        getattr(operator, "namespace", "aten") not in ("aten", "prims", "higher_order") or "triton" in str(operator)
-        for operator in operators
-    )
+    libraries = {getattr(operator, "namespace", "aten") for operator in operators} - TORCH_OPERATORS
+    opaque = libraries - {"torchao"} or any("triton" in str(operator) for operator in operators)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     facts = [
         [graph.code for graph in graphs],
@@ -222,9 +222,15 @@ def package_key(
         read_settings(),
         (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()),
         torchqual.__version__,
-        uuid.uuid4() if opaque else None,
+        uuid.uuid4() if opaque else _torchao_source() if libraries else None,
     ]
     return hash_text(repr(facts))
+
+
+@functools.cache
+def _torchao_source() -> list[str]:
+    folder = Path(importlib.import_module("torchao").__path__[0])
+    return [hash_file(file) for file in sorted(folder.rglob("*")) if file.suffix in (".py", ".so")]
 
 
 def _is_whole(path: Path) -> bool:

@@ -44,6 +44,13 @@ def clear_executable_stack(library: Path) -> None:
                 struct.pack_into("<I", elf, entry + 4, flags & ~PF_X)
 
 
+def build_machine(path: Path) -> dict[str, str]:
+    """What torch noted of the machine that compiled the package."""
+    with zipfile.ZipFile(path) as archive:
+        found = [name for name in archive.namelist() if name.endswith("wrapper_metadata.json")]
+        return json.loads(archive.read(found[0])) if found else {}
+
+
 def inspect_package(path: Path) -> tuple[list[str], dict[str, Any] | None]:
     """The members' names, and the description if torchqual built it. Runs none of its code."""
     if not path.is_file():

@@ -1,7 +1,9 @@
 """A `.pt2` package as a callable."""
 
+import logging
 import os
 import pkgutil
+import platform
 import shutil
 import threading
 import weakref
@@ -14,19 +16,25 @@ from torch import Tensor
 
 from torchqual import _torch_internals as internals
 from torchqual._torch_internals import pytree
-from torchqual.recipes.archive import inspect_package
+from torchqual.recipes.archive import build_machine, inspect_package
 from torchqual.recipes.contract import Contract, ContractError, laid_out
 from torchqual.recipes.shared_weights import WEIGHTS, attach_weights
 
 DEVICE_CODE = (".cubin", ".fatbin", ".hsaco", ".spv")
 
+log = logging.getLogger(__name__)
+
 
 class _Runner:
     """One loaded package. torch's runner serves one call at a time."""
 
-    def __init__(self, path: Path, device: int, loads_kernels_late: bool, constants: dict[str, str] | None) -> None:
+    def __init__(
+        self, path: Path, device: int, loads_kernels_late: bool, constants: dict[str, str] | None, plain: bool
+    ) -> None:
         before = _extracted_folders()
-        self.loaded = [internals.load_package(path, device)]
+        if plain:
+            _warn_of_another_machine(path, device)
+        self.loaded = [(internals.load_package_directly if plain else internals.load_package)(path, device)]
         self.result_layout = internals.result_layout(self.loaded[0])
         self.lock = threading.Lock()
         # Unlike atexit, this also runs when a multiprocessing worker ends.
@@ -39,6 +47,19 @@ class _Runner:
         self.weights = None
         if constants is not None:
             self.weights = attach_weights(self.loaded[0], path.with_name(WEIGHTS), constants, device)
+
+
+def _warn_of_another_machine(path: Path, device: int) -> None:
+    built = build_machine(path)
+    wanted = built.get("AOTI_CPU_ISA", "").lower().split() if platform.machine() == "x86_64" else []
+    if lacking := [
+        name for name in wanted if name.startswith(("avx", "amx")) and name not in internals.x86_extensions()
+    ]:
+        log.warning("%s was compiled for a CPU with %s, which this one lacks", path, ", ".join(lacking))
+    if device >= 0 and not torch.version.hip:
+        ours = "{}{}".format(*torch.cuda.get_device_capability(device))
+        if (theirs := built.get("AOTI_COMPUTE_CAPABILITY") or ours) != ours:
+            log.warning("%s was compiled for compute capability %s, and this GPU has %s", path, theirs, ours)
 
 
 def _extracted_folders() -> set[Path]:
@@ -66,6 +87,8 @@ class Package:
         self._result_types: list[str] = description["result_types"] if description else []
         self._constants: dict[str, str] | None = description.get("constants") if description else None
         self._loads_kernels_late = any(name.endswith(DEVICE_CODE) for name in members)
+        # Weights in files of their own are for torch's loader to attach.
+        self._plain = description is not None and not any("/data/weights/" in name for name in members)
         self._identity = self._identify()
         self._runners: dict[int, _Runner] = {}
 
@@ -115,7 +138,9 @@ class Package:
                         raise ContractError(f"{self.path} was replaced after this handle read it; make a new handle")
                     for name in self._result_types:
                         register_result_type(pkgutil.resolve_name(name))
-                    runner = _runners[key] = _Runner(self.path, index, self._loads_kernels_late, self._constants)
+                    runner = _runners[key] = _Runner(
+                        self.path, index, self._loads_kernels_late, self._constants, self._plain
+                    )
                 self._runners[index] = runner
         return self._runners[index]
 

@@ -1,0 +1,59 @@
+"""One variant of one declaration, as the scheduler sees it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchqual.core.errors import DeclarationError
+from torchqual.harness.declaration import Declaration, check_declaration
+from torchqual.harness.reference import Reference
+from torchqual.report.files import read_json
+
+CONTEXT_BYTES = 2**30
+BUILD_COSTS = {"autotune": 3, "buckets": 2, "aoti": 1}
+
+
+@dataclass
+class Task:
+    label: str
+    kind: type[Declaration]
+    variant: str
+    modules: list[tuple[str, str]]
+    names: list[str]
+    shared: Path
+    folder: Path
+    failures: Path
+    sweep: bool = False
+    timed: bool = False
+    latency: bool = False
+    wanted: bool = True
+    """False where no test of it will run."""
+    warm: bool = False
+    """Whether a test will ask for the warm start."""
+    carried: tuple[str, ...] = ()
+    """The carried caches that a test will ask for."""
+
+    @property
+    def reference(self) -> Path:
+        lossy = check_declaration(self.kind, self.variant).lossy
+        return (self.folder if lossy else self.shared) / "reference.pt"
+
+    @property
+    def need(self) -> int:
+        """Device memory for a child: the model, and a package's copy of it or autotuning's buffers."""
+        peak = Reference.load(self.reference).peak_bytes
+        return 2 * peak + CONTEXT_BYTES if peak else 0
+
+    @property
+    def expected_length(self) -> int:
+        """Autotuning takes longest, and then packages, which also compile a C++ wrapper each."""
+        with suppress(DeclarationError):
+            settings = repr(check_declaration(self.kind, self.variant).settings)
+            return sum(cost for word, cost in BUILD_COSTS.items() if word in settings)
+        return 0
+
+    @property
+    def built(self) -> bool:
+        """Whether the build made all its calls, without which no later phase runs."""
+        record = read_json(self.folder / "build.json")["record"]
+        return "outputs" in record and record["calls_made"] == record["calls"]
