@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 
 import pytest
 import torch
@@ -282,3 +283,24 @@ def test_the_fp32_loss_of_a_bf16_model_is_held_to_its_own_noise():
 
     assert not judged(kind, otherwise_rounded).findings
     assert "failed error values" in said(judged(kind, planted(lambda compiled, x: compiled(x) * 1.003)))
+
+
+def test_a_weight_that_is_updated_without_a_gradient_is_compared_whole():
+    class Averaging(nn.Linear):
+        def __init__(self):
+            super().__init__(16, 16)
+            self.average = nn.Parameter(torch.randn(512, 256))
+
+        def forward(self, x):
+            with torch.no_grad():
+                self.average.mul_(0.99)
+            return super().forward(x)
+
+    def stray(compiled, x):
+        result = compiled(x)
+        compiled.average.data[3, 7] = 1e6
+        return result
+
+    kind = declare(Averaging, gradients=True)
+    assert not judged(kind, traced).findings
+    assert re.search(r"parameter average: .* at \[3, 7\]", said(judged(kind, planted(stray))))

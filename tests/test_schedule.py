@@ -130,3 +130,35 @@ def test_references_recorded_ahead_in_a_child_give_the_same_verdicts(tmp_path):
     assert "no such checkpoint" in ran.result("broken")["reason"]
     recorders = [line for line in (tmp_path / "wrong").read_text().split() if not line.endswith("build.job")]
     assert [os.path.basename(line) for line in recorders] == ["reference.job"]
+
+
+@pytest.mark.slow
+def test_a_retried_warm_start_is_a_first_one_again_and_wrong_declarations_stop_nobody(tmp_path):
+    write(
+        tmp_path,
+        """
+        def needs_a_warm_start(model, example):
+            "It tunes in its first warm start only, and runs out of memory the first time that it does."
+            from torch._inductor.runtime.benchmarking import benchmarker
+            tuned = os.environ["TORCHINDUCTOR_CACHE_DIR"] + "/tuned"
+            if sys.argv[-1].endswith("warm.job") and not os.path.exists(tuned):
+                os.makedirs(tuned)
+                benchmarker.benchmark_cpu(lambda: None, warmup=1, rep=1)
+                if not os.path.exists("crowded"):
+                    os.mkdir("crowded")
+                    raise torch.OutOfMemoryError("no room")
+            return traced(model, example)
+
+        class Fine(Net):
+            variants = {"retuning": needs_a_warm_start, "good": traced, "builtin": torch.relu}
+
+        class Wrong(Net):
+            variants = {"carried": traced}
+            carried_caches = True
+        """,
+    )
+    (tmp_path / "gate").mkdir()
+    (tmp_path / "gate/inductor").touch()
+    ran = qualify(tmp_path, "-k", "not latency", "--qualify-cache=gate")
+    assert ran.verdicts == {"retuning": "failed", "good": "qualified", "builtin": "incomplete", "carried": "incomplete"}
+    assert "re-tuned" in ran.result("retuning")["reason"]

@@ -80,6 +80,7 @@ class Qualification(Declaration):
     @pytest.mark.benchmark
     def test_carried_cache(self, verdicts: Verdicts) -> None:
         """So does a process whose cache was carried to another folder, or through cache artifacts."""
+        verdicts.measured("build", "outputs")
         for carrier in self.carried_caches:
             verdicts.require(carrier, f"carried_{carrier}")
 

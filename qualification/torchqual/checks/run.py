@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pytest
@@ -13,7 +13,7 @@ from torchqual.checks.progress import Progress
 from torchqual.checks.verdicts import Verdicts
 from torchqual.core.runtime import release_memory
 from torchqual.harness.candidate import Candidate, aligned_random
-from torchqual.harness.declaration import CARRIERS, Side, check_declaration
+from torchqual.harness.declaration import Side, check_declaration
 from torchqual.harness.environment import describe_environment, resolve_device
 from torchqual.harness.reference import Reference
 from torchqual.harness.schedule import Outcome, Scheduler, Task
@@ -102,7 +102,8 @@ class Run:
             latency=bool(checks.intersection(LATENCY_CHECKS)) and settings.worker is None,
         )
         task.warm = task.latency or "restart" in checks
-        task.carried = tuple(each for each in CARRIERS if "carried_cache" in checks and each in node.obj.carried_caches)
+        with suppress(TypeError):  # the variant's tests say what is wrong with the declaration
+            task.carried = tuple(node.obj.carried_caches) if "carried_cache" in checks else ()
         task.wanted = bool(running) and not self._lacking(task)
         task.shared.mkdir(parents=True, exist_ok=True)
         return task

@@ -301,7 +301,7 @@ def main(path: Path) -> None:
         stage = phase.job.file("stage").read_text()
         phase.save(broke={"status": "failed", "message": f"error: raised {first_line(error)}, while {stage}"})
     else:
-        phase.save(broke=None)
+        phase.save(broke=None, memory_errors=memory_errors(torch.device(phase.job.device)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What a user declares, and fresh instances of it to run."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -72,7 +72,7 @@ def check_declaration(kind: type[Declaration], name: str) -> Variant:
         ("sweep", isinstance(kind.sweep, Sweep | None), "a Sweep"),
         ("min_speedup", _is_budget(kind.min_speedup), "a positive number"),
         ("max_warm_start_s", _is_budget(kind.max_warm_start_s), "a positive number"),
-        ("carried_caches", all(each in CARRIERS for each in kind.carried_caches), f"a tuple from {CARRIERS}"),
+        ("carried_caches", _are_carriers(kind.carried_caches), f"a tuple from {CARRIERS}"),
     ):
         if not valid:
             raise DeclarationError(f"`{member}` is {getattr(kind, member)!r}; give {wanted}")
@@ -84,9 +84,13 @@ def check_declaration(kind: type[Declaration], name: str) -> Variant:
         raise DeclarationError(f"variant {name!r}: call the recipe: {build.__name__}(), not {build.__name__}")
     try:
         inspect.signature(build).bind("model", "example")
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise DeclarationError(f"variant {name!r} cannot be called with (model, example): {error}; {form}") from None
     return build if isinstance(build, Variant) else Variant(build)
+
+
+def _are_carriers(value: Any) -> bool:
+    return isinstance(value, Collection) and all(each in CARRIERS for each in value)
 
 
 def _is_budget(value: Any) -> bool:

@@ -10,6 +10,7 @@ from torchqual.comparison.precision import FLOAT8, Precision, for_long_sums
 from torchqual.core.tree import Flat
 from torchqual.harness.observe import CallRecord, Recording
 from torchqual.harness.reference import Reference
+from torchqual.harness.state import SAMPLED
 from torchqual.recipes.variant import Variant
 
 CHECK_OF_KIND = {"structure": "structure", "shape": "structure", "dtype": "structure", "non-finite": "finite"}
@@ -231,8 +232,14 @@ class _Judge:
         ours, theirs = self.candidate.calls[index], self.reference.eager.calls[index]
         # Where a gradient is only rounding, Adam makes a whole step of it. So a trained weight is judged by its
         # gradient, and buffers that have seen such steps only coarsely.
-        trained = [name for name in theirs.state if f"gradient of {name}" in theirs.gradients]
-        names = [name for name in theirs.state | ours.state if not (name in trained and name in ours.state)]
+        trained = [name for name in theirs.state if name.startswith(SAMPLED)]
+        one_sided = theirs.gradients.keys() ^ ours.gradients.keys()
+        names = [
+            name
+            for name in theirs.state | ours.state
+            if not (name in trained and name in ours.state)
+            and f"gradient of {name.removeprefix(SAMPLED)}" not in one_sided
+        ]
         precision = FLOAT8 if trained and index else None
         if self.packaged and (hidden := [name for name in names if name not in ours.state]):
             self.result.notes.append(f"state inside the package is not observed: {', '.join(hidden[:5])}")

@@ -182,7 +182,7 @@ def _observe_call(
     record.written = snapshot(
         Flat({path: leaf for path, leaf in left.items() if not same_bits(leaf, before.get(path))})
     )
-    record.state = state.changed()
+    record.state = state.changed(record.gradients)
     for tensor in differentiated().values() if training else ():
         tensor.grad = None
     return record, result

@@ -139,7 +139,7 @@ class Scheduler:
         with sharing_device(device_lock(task.folder, self.device)):
             if lineup and lineup.busy:
                 before = memory_errors(self.device)
-                with suppress(torch.OutOfMemoryError):
+                with suppress(RuntimeError):  # which is how CUDA's libraries run out of memory too
                     reference = record_reference(self.subject(task), step)
                     if memory_errors(self.device) == before:
                         return reference
@@ -153,8 +153,10 @@ class Scheduler:
                 if phase != "build" and not task.built:
                     return
                 outcome = self._child(task, phase, seat)
-                if seat.shared and OUT_OF_MEMORY.search(outcome.get("log", "")):
-                    self._crowded.append((task, phases[phases.index(phase) :]))
+                if seat.shared and _hurt_by_lack_of_memory(outcome):
+                    # A warm start may have added to the cache, so only a new build gives a first one again.
+                    again = ("build", "warm") if phase == "warm" else phases[phases.index(phase) :]
+                    self._crowded.append((task, again))
                     seat.say(f"{task.label} {phase}: ran out of memory, and will run again alone")
                     return
                 self._keep(task, phase, outcome)
@@ -166,11 +168,12 @@ class Scheduler:
         lineup.drain()
         while self._crowded:
             task, phases = self._crowded.pop()
+            shutil.rmtree(task.folder / "cache-artifacts", ignore_errors=True)
             if phases[0] == "build":
                 shutil.rmtree(task.folder / "cache", ignore_errors=True)  # so that it is cold again
                 for slot in task.folder.glob("package-*"):
                     slot.unlink()
-            for stale in task.folder.glob(f"{phases[0]}.*"):
+            for stale in [file for phase in phases for file in task.folder.glob(f"{phase}.*") if file.suffix != ".bin"]:
                 stale.unlink()
             self._submit(lineup, task, 0, *phases)
             lineup.drain()
@@ -231,7 +234,10 @@ class Scheduler:
             task.failures.mkdir(parents=True, exist_ok=True)
             shutil.copy(task.folder / f"{phase}.log", task.failures)
         elif phase == "build" and task.timed and self.cache:
-            add_to_cache(task.folder / "cache", self.cache)
+            try:
+                add_to_cache(task.folder / "cache", self.cache)
+            except OSError as error:
+                outcome["notes"].append(f"its cache could not be added to --qualify-cache: {first_line(error)}")
         self._finish(task, phase, outcome)
 
     def _finish(self, task: Task, phase: str, outcome: Outcome) -> None:
@@ -258,6 +264,12 @@ def _recorded_ahead(tasks: list[Task], count: int) -> list[Task]:
             if not task.kind.replay:
                 first.setdefault(task.reference, task)
     return list(first.values())[:1:-1][:count]
+
+
+def _hurt_by_lack_of_memory(outcome: Outcome) -> bool:
+    """Also where the error was handled, at the cost of further samples of the noise or of interleaved timing."""
+    worse = outcome["findings"] or not outcome["record"].get("latency", {}).get("interleaved", True)
+    return bool(OUT_OF_MEMORY.search(outcome.get("log", "")) or (outcome.get("memory_errors") and worse))
 
 
 def _free_bytes(device: torch.device) -> int:

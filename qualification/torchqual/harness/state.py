@@ -1,5 +1,6 @@
 """Which of a model's buffers and parameters its calls change."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchqual.core.target import buffers_of, parameters_of
 from torchqual.core.tree import Flat, has_storage, host_copy, plain_tensor
 
 SAMPLE = 2**14
+SAMPLED = "a sample of "
 
 
 def same_bits(one: Any, other: Any) -> bool:
@@ -40,7 +42,7 @@ class State:
     """Follows the first of `holders` that has each weight: the stand-in, else the model that it was built from.
 
     A checksum says whether a parameter changed, which costs no memory. In training they are followed call by call
-    too: frozen ones whole, and trainable ones, which their gradients answer for, by a sample.
+    too: by a sample where a gradient answers for them, and otherwise whole.
     """
 
     def __init__(self, holders: list[Any], *, training: bool) -> None:
@@ -53,12 +55,14 @@ class State:
     def parameters(self) -> dict[str, Any]:
         return self._named(parameters_of)
 
-    def changed(self) -> Flat:
-        now = self._followed()
-        changed = Flat(
-            {name: host_copy(value) for name, value in now.items() if not same_bits(value, self.start.get(name))}
-        )
-        self.initial.update({name: self.start.get(name) for name in changed})
+    def changed(self, gradients: Container[str] = ()) -> Flat:
+        changed = Flat()
+        for name, value in self._followed().items():
+            start = self.start.get(name)
+            if f"gradient of {name}" in gradients and start is not None:
+                name, value, start = SAMPLED + name, _sample(value), _sample(start).clone()
+            if not same_bits(value, start):
+                changed[name], self.initial[name] = host_copy(value), start
         return changed
 
     def changed_parameters(self) -> list[str]:
@@ -67,7 +71,7 @@ class State:
     def _followed(self) -> dict[str, Tensor]:
         buffers = {f"buffer {name}": tensor for name, tensor in self._named(buffers_of).items()}
         parameters = self.parameters() if self.training else {}
-        return buffers | {f"parameter {name}": _sample(p) if p.requires_grad else p for name, p in parameters.items()}
+        return buffers | {f"parameter {name}": p for name, p in parameters.items()}
 
     def _checksums(self) -> dict[str, str]:
         return {

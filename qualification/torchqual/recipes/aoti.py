@@ -208,6 +208,10 @@ def package_key(
     operators = [node.target for graph in graphs for node in graph.graph.nodes]
     # The source of a user's own kernel is not in the graph, so a change to it could not be seen.
     libraries = {getattr(operator, "namespace", "aten") for operator in operators} - TORCH_OPERATORS
+    # Nor is that of a tensor subclass.
+    weights = [each for each in {**program.state_dict, **program.constants}.values() if isinstance(each, Tensor)]
+    given = [each for each in pytree.tree_leaves(program.example_inputs) if isinstance(each, Tensor)]
+    libraries |= {type(each).__module__.split(".")[0] for each in weights + given} - {"torch"}
     opaque = libraries - {"torchao"} or any("triton" in str(operator) for operator in operators)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     facts = [
