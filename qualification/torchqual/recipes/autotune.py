@@ -1,6 +1,6 @@
 """Autotune reuse: a warm start adopts the stored tuning results, and times nothing.
 
-torch looks for a stored result while it loads a kernel, and misses it in several ways (docs/vae3d.md lists them).
+torch looks for a stored result while it loads a kernel, and misses it in several ways (docs/recipes.md lists them).
 The repair looks again at the last moment, when a kernel is about to be timed. That one place serves fresh, restored
 and worker-compiled kernels alike, and costs nothing once a kernel is tuned.
 

@@ -61,8 +61,7 @@ class Plan:
         kwargs: dict[str, Any] = {"backend": self.backend, "fullgraph": True, "dynamic": True}
         if self.backend == "inductor":
             kwargs["options"] = {
-                # On a GPU this fusion needs one graph for short sequences and one for long ones, and on torch 2.11
-                # it can leave part of a modulation table's gradient unwritten.
+                # On a GPU this fusion needs one graph for short sequences and one for long ones.
                 "triton.mix_order_reduction": False,
                 **self.options,
                 "emulate_precision_casts": True,
