@@ -276,8 +276,7 @@ def test_the_parent_finds_what_a_compile_worker_built(monkeypatch):
 
 
 DESCENT = """
-import json, os, sys, time
-from pathlib import Path
+import json, sys
 import torchqual, triton
 from simulated_gpu import launch
 from torch._inductor.async_compile import AsyncCompile

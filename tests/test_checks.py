@@ -304,3 +304,13 @@ def test_a_weight_that_is_updated_without_a_gradient_is_compared_whole():
     kind = declare(Averaging, gradients=True)
     assert not judged(kind, traced).findings
     assert re.search(r"parameter average: .* at \[3, 7\]", said(judged(kind, planted(stray))))
+
+
+def test_a_write_that_the_sample_of_a_trainable_weight_misses_is_caught():
+    def stray(compiled, x):
+        result = compiled(x)
+        compiled.weight.data[0, 1] += 1
+        return result
+
+    kind = declare(lambda: nn.Linear(16, 4096), gradients=True)
+    assert "parameter weight: the candidate changed it" in said(judged(kind, planted(stray)))

@@ -17,6 +17,7 @@ from benchmarks.gate.pretrained import MODELS, pretrained
 from benchmarks.gate.programs import draw_programs
 from benchmarks.gate.scoring import OTHERS, score
 from torchqual import Variant, aoti, inductor
+from torchqual.core.runtime import frozen_heap
 from torchqual.harness.declaration import Declaration, Subject, check_declaration
 from torchqual.harness.environment import resolve_device
 
@@ -77,13 +78,12 @@ def main() -> int:
         for name, kind, variant in cases(group, args):
             if args.only not in f"^{name}" or (variant.needs and variant.needs.lacking(device)):
                 continue
-            gc.freeze()  # the harness collects between models, and need not walk the libraries
             try:
-                record = score(Subject(kind, device, options), variant)
+                with frozen_heap():
+                    record = score(Subject(kind, device, options), variant)
             except Exception as error:
                 traceback.print_exc()
                 record = {"error": repr(error)[:300]}
-            gc.unfreeze()
             gc.collect()
             records.append({"group": group, "name": name, **record})
             print(f"{name}: {'; '.join(mistakes(record)) or 'right'}", file=sys.stderr, flush=True)

@@ -92,8 +92,9 @@ def measure(
     ceiling = 16 * magnitude / unit if windowed else None
 
     def gatherer(*, slices: bool = True, quantile: bool = True, signed: bool = True) -> Gatherer:
-        wanted = {"slices": slices, "quantile": quantile, "signed": signed}
-        return Gatherer(eager.shape, plan, device, unit, **wanted, ceiling=ceiling)
+        return Gatherer(
+            eager.shape, plan, device, unit, slices=slices, quantile=quantile, signed=signed, ceiling=ceiling
+        )
 
     size, difference = gatherer(quantile=False, signed=False), gatherer(slices=False, signed=False)
     error, noise = gatherer(), gatherer()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from torchqual import _torch_internals as internals
-from torchqual.comparison import OutputComparison
 from torchqual.core.errors import DeclarationError
 from torchqual.core.lending import lending_stand_in
 from torchqual.core.runtime import release_memory, seed_everything, synchronize
@@ -77,14 +76,19 @@ class Candidate:
             judge, recording, reference, self.variant, kind.bounds, subject.device, gradients=kind.gradients
         )
         first = judged(resampled=True)
-        missed = [limit for *_, output in first.measured for limit in output.limits if not limit.held]
-        in_doubt = any(limit.basis == "direct" or (limit.basis == "rule" and limit.used < HOPELESS) for limit in missed)
+        missed = [
+            (check, call, output.path, limit)
+            for check, call, output in first.measured
+            for limit in output.limits
+            if not limit.held
+        ]
+        in_doubt = any(
+            limit.basis == "direct" or (limit.basis == "rule" and limit.used < HOPELESS) for *_, limit in missed
+        )
         if not (in_doubt and reference.golden and any(finding.numeric for finding in first.failures)):
             return first
-        doubted = frozenset(
-            output.path for check, _, output in first.measured if check == "gradients" and _is_missed(output)
-        )
-        last = max(call for _, call, output in first.measured if _is_missed(output))
+        doubted = frozenset(path for check, _, path, _ in missed if check == "gradients")
+        last = max(call for _, call, *_ in missed)
         draws = list(self.noise_draws(calls[:last], doubted))
         second = judged(draws=draws, resampled=sum(bool(draw.golden) for draw in draws) >= DRAWS / 2)
         second.notes.append(f"eager's noise was also sampled on up to {DRAWS} slightly changed inputs")
@@ -106,15 +110,17 @@ class Candidate:
                 _jitter(list(tensors_in(changed).values()), seed)
                 with RunningSums(seed) if seed % 2 else nullcontext():
                     drawn = reference_for(side(), lambda: side(golden=True), changed)
-                for call in (call for each in (drawn.eager, drawn.golden) if each for call in each.calls):
-                    if gradients is not None:
-                        call.gradients.update(dict.fromkeys(call.gradients.keys() - gradients))
+                if gradients is not None:
+                    _keep_gradients(drawn, gradients)
                 yield drawn
             release_memory()
 
 
-def _is_missed(output: OutputComparison) -> bool:
-    return not all(limit.held for limit in output.limits)
+def _keep_gradients(drawn: Reference, names: frozenset[str]) -> None:
+    """The others become None: a missing gradient would be judged as zeros."""
+    for recording in filter(None, (drawn.eager, drawn.golden)):
+        for call in recording.calls:
+            call.gradients.update(dict.fromkeys(call.gradients.keys() - names))
 
 
 def _jitter(tensors: list[torch.Tensor], seed: int) -> None:

@@ -35,6 +35,8 @@ from torchqual.harness.turns import device_lock, sharing_device
 from torchqual.report.files import read_json, write_json
 
 MOST_OUTPUTS = 200
+ARTIFACTS = "cache-artifacts.bin"
+"""Not named after its phase, whose files a retry removes."""
 WORKERS_NICENESS = 10
 """Side by side, builds have many times more workers than cores, which would starve the one that is timing kernels."""
 
@@ -121,7 +123,7 @@ class Phase:
             outputs = [CallRecord(call.outputs) for call in recording.calls]
             torch.save(Recording(outputs, repeat=recording.repeat), self.folder / "cold.pt")
             if "artifacts" in self.subject.kind.carried_caches and (artifacts := torch.compiler.save_cache_artifacts()):
-                (self.folder / "artifacts.bin").write_bytes(artifacts[0])
+                (self.folder / ARTIFACTS).write_bytes(artifacts[0])
         self.stage("comparing")
         judgement = candidate.judge(recording, self.reference, calls)
         self.findings += judgement.findings
@@ -223,8 +225,8 @@ class Phase:
             "folder": "the start from a moved cache",
             "artifacts": "the start from cache artifacts",
         }[job.phase]
-        if job.phase == "artifacts" and (self.folder / "artifacts.bin").exists():
-            torch.compiler.load_cache_artifacts((self.folder / "artifacts.bin").read_bytes())
+        if job.phase == "artifacts" and (self.folder / ARTIFACTS).exists():
+            torch.compiler.load_cache_artifacts((self.folder / ARTIFACTS).read_bytes())
         candidate, calls, recording, warm = self.start()
         built = read_json(self.folder / "build.json")["record"]
         cold = built["build"]

@@ -10,7 +10,7 @@ from torchqual.comparison.precision import FLOAT8, Precision, for_long_sums
 from torchqual.core.tree import Flat
 from torchqual.harness.observe import CallRecord, Recording
 from torchqual.harness.reference import Reference
-from torchqual.harness.state import SAMPLED
+from torchqual.harness.state import SAMPLED, sample_of
 from torchqual.recipes.variant import Variant
 
 CHECK_OF_KIND = {"structure": "structure", "shape": "structure", "dtype": "structure", "non-finite": "finite"}
@@ -86,8 +86,7 @@ def judge(
 
 def _typical_size(tensor: torch.Tensor) -> float:
     """The RMS, of a large tensor from a sample."""
-    sample = tensor.reshape(-1)[:: tensor.numel() // 2**18 | 1]
-    return float(sample.double().nan_to_num(0, 0, 0).square().mean().sqrt())
+    return float(sample_of(tensor, 2**18).double().nan_to_num(0, 0, 0).square().mean().sqrt())
 
 
 def _has_values(outputs: Flat) -> bool:

@@ -27,7 +27,7 @@ from torchqual.harness.environment import child_environment
 from torchqual.harness.job import Job
 from torchqual.harness.lineup import Lineup, Seat
 from torchqual.harness.reference import Reference, Step, record_reference, with_replay
-from torchqual.harness.task import CONTEXT_BYTES, Task
+from torchqual.harness.task import Task, child_bytes
 from torchqual.harness.turns import device_lock, sharing_device
 from torchqual.report.files import read_json, write_json
 
@@ -55,7 +55,7 @@ class Scheduler:
     def build_all(self, tasks: list[Task], jobs: int | None) -> int:
         """Builds side by side, longest first; then warm starts. Returns how many children ran at once, at most."""
         jobs, room = jobs or default_jobs(self.device), _free_bytes(self.device)
-        needs: dict[str, int] = {}
+        needed = 0
         with Lineup(jobs, room, self.progress) as lineup, frozen_heap():
             held, longest_first = [], sorted(tasks, key=lambda task: -task.expected_length)
             for task in _recorded_ahead(longest_first, jobs // 4):
@@ -65,18 +65,18 @@ class Scheduler:
                 lineup.show(f"{task.label}: running eager and golden")
                 self._prepare(task, lineup)
                 if not (task.folder / "build.done").exists():
-                    needs[task.label] = task.need
+                    needed += task.need
                     held.append(task)
                 # A build starts at once while that leaves room for the next model's eager side, whose size is unknown.
-                if held and jobs > 1 and sum(needs.values()) <= 0.8 * room:
-                    self._submit(lineup, held.pop(), needs[task.label], "build", *task.carried)
+                if held and jobs > 1 and needed <= 0.8 * room:
+                    self._submit(lineup, held.pop(), "build", *task.carried)
             for task in held:
-                self._submit(lineup, task, needs[task.label], "build", *task.carried)
+                self._submit(lineup, task, "build", *task.carried)
             self._settle(lineup)
             # A warm start with a budget is left for its test, and so has the machine to itself.
             for task in tasks:
                 if task.warm and task.kind.max_warm_start_s is None and task.built:
-                    self._submit(lineup, task, needs[task.label], "warm")
+                    self._submit(lineup, task, "warm")
             self._settle(lineup)
         return max(lineup.most, 1)
 
@@ -147,7 +147,7 @@ class Scheduler:
                 lineup.drain()
             return record_reference(self.subject(task), step)
 
-    def _submit(self, lineup: Lineup, task: Task, need: int, *phases: str) -> None:
+    def _submit(self, lineup: Lineup, task: Task, *phases: str) -> None:
         def work(seat: Seat) -> None:
             for phase in phases:
                 if phase != "build" and not task.built:
@@ -161,7 +161,7 @@ class Scheduler:
                     return
                 self._keep(task, phase, outcome)
 
-        lineup.submit(work, need)
+        lineup.submit(work, task.need)
 
     def _settle(self, lineup: Lineup) -> None:
         """Wait for every child. A variant is not to blame for memory that its neighbours took."""
@@ -173,9 +173,9 @@ class Scheduler:
                 shutil.rmtree(task.folder / "cache", ignore_errors=True)  # so that it is cold again
                 for slot in task.folder.glob("package-*"):
                     slot.unlink()
-            for stale in [file for phase in phases for file in task.folder.glob(f"{phase}.*") if file.suffix != ".bin"]:
+            for stale in [file for phase in phases for file in task.folder.glob(f"{phase}.*")]:
                 stale.unlink()
-            self._submit(lineup, task, 0, *phases)
+            self._submit(lineup, task, *phases)
             lineup.drain()
 
     def _child(self, task: Task, phase: str, seat: Seat) -> Outcome:
@@ -249,7 +249,7 @@ def default_jobs(device: torch.device, peak_bytes: int = 0) -> int:
     """As many children as cores and memory allow, if each eager side takes `peak_bytes` on the device."""
     limits = [len(os.sched_getaffinity(0)), psutil.virtual_memory().available // (3 * GIB)]
     if device.type == "cuda":
-        limits.append(_free_bytes(device) // (2 * peak_bytes + CONTEXT_BYTES))
+        limits.append(_free_bytes(device) // child_bytes(peak_bytes))
     return max(1, min(limits))
 
 

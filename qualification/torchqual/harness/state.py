@@ -32,10 +32,11 @@ def _bytes(tensor: Tensor) -> Tensor:
     return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _sample(parameter: Tensor) -> Tensor:
-    whole = plain_tensor(parameter)
+def sample_of(tensor: Tensor, count: int = SAMPLE) -> Tensor:
+    """About `count` evenly spread elements, or the whole of a smaller tensor."""
+    whole = plain_tensor(tensor)
     # An odd step, so that it does not keep to the same few columns.
-    return whole if whole.numel() <= SAMPLE else whole.reshape(-1)[:: whole.numel() // SAMPLE | 1]
+    return whole if whole.numel() <= count else whole.reshape(-1)[:: whole.numel() // count | 1]
 
 
 class State:
@@ -60,7 +61,7 @@ class State:
         for name, value in self._followed().items():
             start = self.start.get(name)
             if f"gradient of {name}" in gradients and start is not None:
-                name, value, start = SAMPLED + name, _sample(value), _sample(start).clone()
+                name, value, start = SAMPLED + name, sample_of(value), sample_of(start).clone()
             if not same_bits(value, start):
                 changed[name], self.initial[name] = host_copy(value), start
         return changed
@@ -70,8 +71,7 @@ class State:
 
     def _followed(self) -> dict[str, Tensor]:
         buffers = {f"buffer {name}": tensor for name, tensor in self._named(buffers_of).items()}
-        parameters = self.parameters() if self.training else {}
-        return buffers | {f"parameter {name}": p for name, p in parameters.items()}
+        return buffers | ({f"parameter {name}": p for name, p in self.parameters().items()} if self.training else {})
 
     def _checksums(self) -> dict[str, str]:
         return {

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torchqual.core.errors import DeclarationError
@@ -11,6 +12,11 @@ from torchqual.report.files import read_json
 
 CONTEXT_BYTES = 2**30
 BUILD_COSTS = {"autotune": 3, "buckets": 2, "aoti": 1}
+
+
+def child_bytes(eager_peak: int) -> int:
+    """Device memory for a child: the model, and a package's copy of it or autotuning's buffers."""
+    return 2 * eager_peak + CONTEXT_BYTES
 
 
 @dataclass
@@ -38,11 +44,10 @@ class Task:
         lossy = check_declaration(self.kind, self.variant).lossy
         return (self.folder if lossy else self.shared) / "reference.pt"
 
-    @property
+    @cached_property
     def need(self) -> int:
-        """Device memory for a child: the model, and a package's copy of it or autotuning's buffers."""
         peak = Reference.load(self.reference).peak_bytes
-        return 2 * peak + CONTEXT_BYTES if peak else 0
+        return child_bytes(peak) if peak else 0
 
     @property
     def expected_length(self) -> int:
