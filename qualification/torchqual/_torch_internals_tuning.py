@@ -4,13 +4,15 @@ Imports are inside the functions, because importing dynamo takes seconds.
 """
 
 import atexit
+import contextvars
 import copy
 import inspect
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -108,6 +110,48 @@ def upcoming_trials(kernel: Any, best: Any, *, all_directions: bool) -> list[Any
     return configs
 
 
+def before_each_compile(kernel: Any, prepare: Callable[[Any], None]) -> Any:
+    """A context in which the kernel calls `prepare(config)` before it compiles one."""
+    compile_config = kernel._precompile_config
+
+    def prepared(config: Any) -> Any:
+        prepare(config)
+        return compile_config(config)
+
+    return patch.object(kernel, "_precompile_config", prepared)
+
+
+def upcoming_shrinks(kernel: Any, shrink: Call) -> list[Any]:
+    """The configs that `shrink` will add for those compiled so far, by a dry run on a copy of the kernel."""
+    twin, known = object.__new__(type(kernel)), len(kernel.compile_results)
+    vars(twin).update(
+        vars(kernel),
+        compile_results=list(kernel.compile_results),
+        _precompile_config=lambda config: types.SimpleNamespace(config=config, kernel=None),
+        _make_launchers=lambda: None,
+    )
+    shrink(twin)
+    return [result.config for result in twin.compile_results[known:]]
+
+
+def around_shrinking(around: Call) -> Any:
+    return _around(autotuner_class(), "_dynamic_scale_rblock", around)
+
+
+def around_launches(around: Call) -> Any:
+    return _around(autotuner_class(), "run", around)
+
+
+def _around(kind: type, name: str, around: Call) -> Any:
+    """A context in which this thread's calls of a method go to `around(method, self, ...)`."""
+    method, thread = getattr(kind, name), threading.get_ident()
+
+    def diverted(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs) if threading.get_ident() == thread else method(*args, **kwargs)
+
+    return patch.object(kind, name, diverted)
+
+
 def config_key(config: Any) -> tuple[Any, ...]:
     return tuple(sorted(_fields(config).items()))
 
@@ -161,6 +205,28 @@ def disposable_workers(niceness: int) -> Iterator[None]:
 
 
 # AOTInductor
+
+
+def around_package_tuning(context: Callable[[], Any]) -> Any:
+    """torch tunes a package's kernels in one block of generated code, which launches each on made-up arguments."""
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    def inside(tune: Call, wrapper: Any) -> None:
+        with context():
+            tune(wrapper)
+
+    return _around(PythonWrapperCodegen, "generate_and_run_autotune_block", inside)
+
+
+@contextmanager
+def compiler_probed_meanwhile() -> Iterator[None]:
+    """torch tries each vector extension on the C++ compiler, in processes of their own, and only when it needs one."""
+    from torch._inductor import cpu_vec_isa
+
+    with ThreadPoolExecutor(1) as thread:
+        probe = thread.submit(contextvars.copy_context().run, cpu_vec_isa.valid_vec_isa_list)
+        with patch.object(cpu_vec_isa, "valid_vec_isa_list", probe.result):
+            yield
 
 
 def compile_without_constants(program: Any, path: Path, options: dict[str, Any]) -> dict[str, torch.Tensor]:

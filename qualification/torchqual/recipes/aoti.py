@@ -29,10 +29,10 @@ from torchqual.core.hashing import hash_file, hash_text, hash_tree
 from torchqual.core.runtime import read_settings
 from torchqual.core.target import Call, as_model, locate, modules_of, stand_in
 from torchqual.recipes import archive
-from torchqual.recipes.autotune import reuse_autotuning
 from torchqual.recipes.contract import Contract, laid_out, memory_order
 from torchqual.recipes.dispatcher import Dispatcher
 from torchqual.recipes.handle import Package, register_result_type
+from torchqual.recipes.package_build import building_packages
 from torchqual.recipes.variant import Example, Variant
 from torchqual.recipes.weights import hollow_copy, release_weights
 
@@ -143,8 +143,7 @@ def build_package(
     path = folder / f"{package_key(program, description, options, example.device)[:32]}.pt2"
     with FileLock(path.with_suffix(".lock")):
         if not _is_whole(path):
-            reuse_autotuning()
-            with tempfile.TemporaryDirectory(dir=folder) as scratch, torch.no_grad():
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, building_packages(options):
                 raw, finished = Path(scratch, "model.pt2"), Path(scratch, "finished.pt2")
                 # torch writes into this setting, which must not be the global one.
                 internals.compile_package(program, raw, {"aot_inductor.metadata": {}} | copy.deepcopy(options))

@@ -11,7 +11,6 @@ import functools
 import logging
 import os
 import threading
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,10 +20,9 @@ from torch.torch_version import TorchVersion
 from torchqual import _torch_internals_tuning as internals
 from torchqual.core.switches import read_switch
 from torchqual.core.target import Call
+from torchqual.recipes.descents import descend_with_workers, is_set_aside
 
 SWITCH = "TORCHQUAL_AUTOTUNE_REUSE"
-PATIENCE_S = 60
-"""For a worker, after which this process compiles the candidate itself."""
 
 log = logging.getLogger(__name__)
 
@@ -123,25 +121,10 @@ def _descending(descend: Call) -> Call:
     @functools.wraps(descend)
     def adopt_or_descend(kernel: Any, start: Any, *args: Any, **kwargs: Any) -> Any:
         just_timed = vars(kernel).pop("torchqual_just_timed", False)
-        launcher = None if just_timed else _stored_launcher(kernel, after_descent=True)
-        if launcher:
-            return launcher
-        with internals.before_each_trial(kernel, functools.partial(_compile_ahead, kernel, {})):
-            return descend(kernel, start, *args, **kwargs)
+        launcher = None if just_timed or is_set_aside(kernel) else _stored_launcher(kernel, after_descent=True)
+        return launcher or descend_with_workers(descend, kernel, start, *args, **kwargs)
 
     return adopt_or_descend
-
-
-def _compile_ahead(kernel: Any, started: dict[Any, Future[None] | None], candidate: Any, best: Any) -> None:
-    """Start the workers on the descent's next candidates, and wait for this one. The search itself is unchanged."""
-    key = internals.config_key(candidate)
-    for all_directions in (False, True):
-        if key not in started:
-            for config in internals.upcoming_trials(kernel, best, all_directions=all_directions):
-                if internals.config_key(config) not in started:
-                    started[internals.config_key(config)] = internals.compile_in_worker(kernel, config)
-    # A worker's failure needs no handling: the descent compiles the candidate again, and meets it there.
-    wait(filter(None, [started.get(key)]), timeout=PATIENCE_S)
 
 
 def _stored_launcher(kernel: Any, after_descent: bool) -> Any:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock
 
 from torchqual import _torch_internals as internals
@@ -19,9 +18,9 @@ from torchqual.core.hashing import hash_text
 from torchqual.core.target import as_model, locate
 from torchqual.recipes import archive
 from torchqual.recipes.aoti import StrPath, bucketed, export_program, package_key, remembered
-from torchqual.recipes.autotune import reuse_autotuning
 from torchqual.recipes.bucket_shapes import Buckets, bucket_calls, check_buckets
 from torchqual.recipes.dispatcher import INDEX, Dispatcher, write_index
+from torchqual.recipes.package_build import building_packages
 from torchqual.recipes.shared_weights import WEIGHTS, WeightTable
 from torchqual.recipes.variant import Example, Variant
 
@@ -72,8 +71,7 @@ def build_buckets(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
-            reuse_autotuning()
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, torch.no_grad():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, building_packages(options):
                 finished, table = Path(scratch, "finished"), WeightTable()
                 finished.mkdir()
                 for name, (program, description) in exported.items():
