@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from trials import CPU, declare, traced
 
 from fixtures import video_transformer
 from torchqual import (
@@ -24,6 +25,9 @@ from torchqual import (
 from torchqual._torch_internals import inductor_fingerprint, inductor_settings
 from torchqual.core.errors import DeclarationError
 from torchqual.core.runtime import read_settings
+from torchqual.harness.declaration import Subject
+from torchqual.harness.reference import record_reference
+from torchqual.harness.trial import run_trial
 from torchqual.recipes import fp8 as recipe
 from torchqual.recipes.aoti import export_program, package_key
 from torchqual.recipes.shared_weights import WEIGHTS
@@ -188,3 +192,24 @@ def test_the_quantised_wan_transformer_samples_within_the_default_budget(any_har
     assert not [name for name in report.left_alone if name.startswith("blocks.")]
     found, wanted = (video_transformer.sample(SMOKE, each, noise) for each in (quantized, eager))
     assert 0 < distance(found, wanted) < recipe.BUDGET.relative_rms
+
+
+def test_golden_is_the_full_precision_model_in_further_samples_of_the_noise_too(any_hardware):
+    subject, variant = Subject(declare(Net, lambda: [video()]), CPU), fp8(traced, granularity=GRANULARITY)
+    full = record_reference(subject)
+    reference = record_reference(subject, variant.lossy.step, full)
+    assert reference.golden is full.golden
+    trial = run_trial(subject, variant, reference)
+    assert not trial.judgement.findings
+
+    def noise(recorded):
+        (eager,), (golden,) = (each.calls[0].outputs.tensors().values() for each in (recorded.eager, recorded.golden))
+        return distance(eager, golden)
+
+    drawn = next(trial.candidate.noise_draws(subject.side().calls()))
+    assert noise(drawn) == pytest.approx(noise(reference), rel=0.3)
+    assert noise(drawn) > 5 * noise(full)
+
+
+def test_variants_that_quantise_alike_have_equal_steps():
+    assert fp8(aoti()).lossy.step == fp8(aoti(options=TUNED)).lossy.step != fp8(aoti(), skip=["odd"]).lossy.step

@@ -134,8 +134,19 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     if RECORDER in config.stash and _collected(config) and not stopping:
         from torchqual.checks.run import Run
 
-        config.stash[RECORDER].jobs = Run.of(config).build_all()
+        with Run.of(config).building(session.items) as config.stash[RECORDER].jobs:
+            return (yield)
     return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    if not _collected(item.config):
+        return (yield)
+    from torchqual.checks.run import Run
+
+    with Run.of(item.config).running(item):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import pytest
@@ -15,8 +15,11 @@ from torchqual.core.runtime import release_memory
 from torchqual.harness.candidate import Candidate, aligned_random
 from torchqual.harness.declaration import Side, check_declaration
 from torchqual.harness.environment import describe_environment, resolve_device
+from torchqual.harness.launch import Outcome
 from torchqual.harness.reference import Reference
-from torchqual.harness.schedule import Outcome, Scheduler, Task
+from torchqual.harness.schedule import Scheduler
+from torchqual.harness.task import Task
+from torchqual.harness.turns import device_lock, sharing_device, turn
 from torchqual.report.files import write_json
 from torchqual.report.record import FAILURES
 from torchqual.settings import SETTINGS, Settings
@@ -115,12 +118,35 @@ class Run:
         needs = collect.declared(task.kind, task.variant).needs
         return needs.lacking(self.device) if needs else None
 
-    def build_all(self) -> int:
-        """Returns how many builds shared the machine."""
+    @contextmanager
+    def building(self, items: list[pytest.Item]) -> Iterator[int]:
+        """Yields how many builds shared the machine. Users' own tests need not wait for other variants' builds."""
         tasks = [task for task in self.tasks.values() if task.wanted]
-        jobs = self.scheduler.build_all(tasks, self.settings.jobs)
-        self.scheduler.progress([], [])
-        return jobs
+        with self.scheduler.building(tasks, self.settings.jobs) as jobs:
+            if not any("compiled" in getattr(item, "fixturenames", ()) and self._task_of(item) for item in items):
+                self.scheduler.finish()
+            self.scheduler.progress([], [])
+            yield jobs
+
+    @contextmanager
+    def running(self, item: pytest.Item) -> Iterator[None]:
+        """Waits for what the test needs. That is done before it starts, so that no time limit for tests counts it."""
+        task = self._task_of(item)
+        if self.scheduler.busy:
+            if not task or item.get_closest_marker("benchmark"):
+                self.scheduler.finish()
+            elif task.wanted and not (task.folder / "build.done").exists():
+                self.release()
+                self.scheduler.await_build(task)
+            self.scheduler.progress([], [])
+        with ExitStack() as stack:
+            if task and self.scheduler.busy and "verdicts" not in getattr(item, "fixturenames", ()):
+                stack.enter_context(sharing_device(device_lock(task.folder, self.device)))
+                stack.enter_context(turn(alone=False))
+            yield
+
+    def _task_of(self, item: pytest.Item) -> Task | None:
+        return self.tasks.get((item.parent.nodeid if item.parent else "", collect.variant_of(item) or ""))
 
     def outcome(self, task: Task, phase: str) -> Outcome:
         if not (task.folder / f"{phase}.done").exists():

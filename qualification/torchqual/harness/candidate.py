@@ -20,7 +20,7 @@ from torchqual.harness.declaration import Arguments, Side
 from torchqual.harness.evidence import Watch
 from torchqual.harness.judge import Judgement, judge
 from torchqual.harness.observe import Recording, observe
-from torchqual.harness.reference import Reference, Step, reference_for
+from torchqual.harness.reference import Reference, Step, golden_step, reference_for
 from torchqual.recipes.dispatcher import Dispatcher
 from torchqual.recipes.handle import Package
 from torchqual.recipes.variant import Example, Variant
@@ -96,24 +96,31 @@ class Candidate:
 
     def noise_draws(self, calls: list[Arguments], gradients: frozenset[str] | None = None) -> Iterator[Reference]:
         """Of the gradients, which may be many times a model's size, only those named are kept."""
-        subject = self.side.subject
         floats = any(tensor.is_floating_point() for tensor in tensors_in(calls).values())
         for seed in range(DRAWS):
-
-            def side(golden: bool = False, seed: int = seed) -> Side:
-                fresh = replace(subject.side(self.step, golden=golden), direct=self.side.direct)
-                _jitter([] if floats else list(parameters_of(fresh.model).values()), seed)
-                return fresh
-
-            changed = clone(calls)
             with suppress(Exception):  # the model may refuse the changed inputs, or a second copy may not fit
-                _jitter(list(tensors_in(changed).values()), seed)
-                with RunningSums(seed) if seed % 2 else nullcontext():
-                    drawn = reference_for(side(), lambda: side(golden=True), changed)
+                drawn = self._draw(clone(calls), seed, weights_too=not floats)
                 if gradients is not None:
                     _keep_gradients(drawn, gradients)
                 yield drawn
             release_memory()
+
+    def _draw(self, calls: list[Arguments], seed: int, *, weights_too: bool) -> Reference:
+        def side(step: Step, *, golden: bool = False) -> Side:
+            return replace(self.side.subject.side(step, golden=golden), direct=self.side.direct)
+
+        def jittered(fresh: Side) -> Side:
+            # A quantised weight stays as it is, so the one that golden has in its place must too.
+            _jitter([weight for name, weight in parameters_of(fresh.model).items() if name not in fixed], seed)
+            return fresh
+
+        eager = side(self.step)
+        weights, for_golden = parameters_of(eager.model).items(), golden_step(eager, self.step)
+        fixed = {name for name, weight in weights if not has_storage(weight) or weight.itemsize == 1}
+        changed = jittered if weights_too else lambda fresh: fresh
+        _jitter(list(tensors_in(calls).values()), seed)
+        with RunningSums(seed) if seed % 2 else nullcontext():
+            return reference_for(changed(eager), lambda: changed(side(for_golden, golden=True)), calls)
 
 
 def _keep_gradients(drawn: Reference, names: frozenset[str]) -> None:

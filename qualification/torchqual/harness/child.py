@@ -85,7 +85,7 @@ class Phase:
 
     def record_reference(self, subject: Subject) -> None:
         """Unless the pytest process got there first, or memory ran out, which may have cost the golden."""
-        path, lossy = Path(self.job.reference), self.variant.lossy
+        path = Path(self.job.unquantised)
         self.stage("running eager and golden")
         with (
             suppress(Timeout),
@@ -93,7 +93,7 @@ class Phase:
             sharing_device(device_lock(self.folder, subject.device)),
         ):
             if not path.exists():
-                reference = record_reference(subject, lossy.step if lossy else None)
+                reference = record_reference(subject)
                 if not memory_errors(subject.device):
                     reference.save(path)
 
@@ -161,7 +161,7 @@ class Phase:
 
             self.save()
             self.stage("sweeping")
-            swept = run_sweeps(candidate, self.reference, self.example, self.watch)
+            swept = run_sweeps(candidate, self.reference, self.example, self.watch, Path(job.reference))
             self.findings += swept.findings
             self.notes += swept.notes
             self.record["sweep"], failing = {"tried": swept.tried}, swept.failing

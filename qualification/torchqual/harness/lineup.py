@@ -59,8 +59,21 @@ class Lineup:
     def busy(self) -> bool:
         return not all(future.done() for future in self._pending)
 
-    def submit(self, work: Callable[[Seat], object], need: int) -> None:
-        self._pending.add(self._pool.submit(self._seated, work, Seat(self, need)))
+    @property
+    def all_seated(self) -> bool:
+        with self.changed:
+            return sum(not future.done() for future in self._pending) <= len(self.seats)
+
+    @property
+    def has_spare(self) -> bool:
+        """Whether all the work has begun, and leaves the caller a core and half the device's memory."""
+        with self.changed:
+            needed = sum(seat.need for seat in self.seats)
+            return self.all_seated and len(self.seats) < self.jobs and 2 * needed <= self.room
+
+    def submit(self, work: Callable[[Seat], object], need: int) -> Future[None]:
+        self._pending.add(future := self._pool.submit(self._seated, work, Seat(self, need)))
+        return future
 
     def show(self, own: str | None = None) -> None:
         """`own` is what the caller is about to do beside the seated work."""
@@ -71,18 +84,18 @@ class Lineup:
                 seat.shared = True
         self.progress(ended, running + ([own] if own else []))
 
-    def drain(self) -> None:
-        while self._pending:
-            ended, self._pending = wait(self._pending, timeout=1, return_when="FIRST_COMPLETED")
+    def drain(self, until: Callable[[], bool] = lambda: False) -> None:
+        while self._pending and not until():
+            ended, self._pending = wait(self._pending, timeout=0.25, return_when="FIRST_COMPLETED")
             for future in ended:
                 future.result()
             self.show()
 
     def _seated(self, work: Callable[[Seat], object], seat: Seat) -> None:
         def fits() -> bool:
-            # Nobody joins while somebody waits for quiet, or the wait might not end.
             crowded = sum(each.need for each in self.seats) + seat.need > self.room
-            return not self.seats or not (crowded or any(each.waiting for each in self.seats))
+            timing = all(each.waiting for each in self.seats)
+            return not self.seats or not (crowded or timing)
 
         with self.changed:
             self.changed.wait_for(fits)

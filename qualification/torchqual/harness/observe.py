@@ -166,7 +166,7 @@ def _observe_call(
 
     position = random_position(device)
     # A candidate's call may compile for minutes, so only eager calls wait for their turn at a GPU.
-    with turn() if eager and device.type == "cuda" else nullcontext():
+    with turn(alone=False) if eager and device.type == "cuda" else nullcontext():
         synchronize(device)
         started = time.perf_counter()
         result = call_with_gradients(side, args, kwargs, keep_gradients)

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
+from filelock import FileLock, Timeout
 
 from torchqual import _torch_internals as internals
 from torchqual.comparison import Bounds, Precision, compare
@@ -22,6 +23,7 @@ from torchqual.harness.declaration import Arguments, Declaration, Side, Subject
 from torchqual.harness.evidence import Watch, holds_compiled_module
 from torchqual.harness.observe import Recording, observe
 from torchqual.harness.state import same_leaves
+from torchqual.harness.turns import PATIENCE_S
 
 Step = Callable[[Any], Any] | None
 
@@ -97,10 +99,13 @@ class Reference:
         return torch.load(path, weights_only=False, mmap=True)
 
 
-def record_reference(subject: Subject, step: Step = None) -> Reference:
-    """Run eager twice and golden once. Only one model is on the device at a time."""
+def record_reference(subject: Subject, step: Step = None, full: Reference | None = None) -> Reference:
+    """Run eager twice and golden once. Only one model is on the device at a time.
+
+    `full` is the reference without the lossy `step`, whose golden may serve again.
+    """
     if not subject.kind.gradients:
-        return _record(subject, step)
+        return _record(subject, step, full.golden if full else None)
     try:
         return _record(replace(subject, input_gradients=True), step)
     except RuntimeError as error:  # an input that is written to, or goes to NumPy, cannot require a gradient
@@ -111,14 +116,20 @@ def record_reference(subject: Subject, step: Step = None) -> Reference:
     return reference
 
 
-def _record(subject: Subject, step: Step) -> Reference:
+def golden_step(eager: Side, step: Step) -> Step:
+    """Quantised tensors cannot be cast up, so their golden is the full-precision model's."""
+    weights = [weight for weight in weights_of(eager.model).values() if weight.is_floating_point()]
+    return step if all(has_storage(weight) and weight.itemsize > 1 for weight in weights) else None
+
+
+def _record(subject: Subject, step: Step, full_golden: Recording | None = None) -> Reference:
     on_gpu = subject.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(subject.device)
     side = subject.side(step)
     calls = side.calls()
     identity, compiled = Identity.of(side, calls), holds_compiled_module(side.model)
-    plain = all(has_storage(w) and w.itemsize > 1 for w in weights_of(side.model).values() if w.is_floating_point())
+    for_golden = golden_step(side, step)
     reference, boundary, dtype = _eager(side, calls, repeat=True)
     reference.identity, reference.input_gradients = identity, subject.input_gradients
     reference.peak_bytes = torch.cuda.max_memory_allocated(subject.device) if on_gpu else 0
@@ -135,11 +146,11 @@ def _record(subject: Subject, step: Step) -> Reference:
     del side, calls
     release_memory()
 
-    # Quantised tensors cannot be cast up, so their golden is the full-precision model's.
-    _add_golden(
-        reference, lambda: subject.side(step if plain else None, golden=True), Side.calls, boundary, dtype, subject
-    )
-    release_memory()
+    if full_golden and not for_golden:
+        reference.golden = full_golden
+    else:
+        _add_golden(reference, lambda: subject.side(for_golden, golden=True), Side.calls, boundary, dtype, subject)
+        release_memory()
     return reference
 
 
@@ -148,6 +159,18 @@ def reference_for(eager: Side, golden: Callable[[], Side], calls: list[Arguments
     reference, boundary, dtype = _eager(eager, clone(calls), repeat=False)
     _add_golden(reference, golden, lambda _: clone(calls), boundary, dtype, eager.subject, eager.direct)
     return reference
+
+
+def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
+    """By whichever process comes first. One without a golden, which memory may have cost it, is not handed on."""
+    # A neighbour that hangs must cost only its own variant.
+    with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=PATIENCE_S):
+        if path.exists():
+            return Reference.load(path)
+        if (reference := record()).golden:
+            reference.save(path)
+        return reference
+    return record()
 
 
 def record_target_calls(side: Side, calls: list[Arguments]) -> tuple[list[Arguments], torch.dtype | None]:

@@ -4,27 +4,22 @@ import functools
 import os
 import re
 import shutil
-import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import cloudpickle
 import psutil
 import torch
 from filelock import FileLock, Timeout
 
-from torchqual import _torch_internals as internals
 from torchqual.core.errors import DeclarationError, first_line
-from torchqual.core.process import log_tail, run_module
-from torchqual.core.runtime import frozen_heap, memory_errors, own_random_state, read_settings, release_memory
-from torchqual.harness.caches import add_to_cache, carried_cache
+from torchqual.core.runtime import frozen_heap, memory_errors, own_random_state, release_memory
+from torchqual.harness.caches import add_to_cache
 from torchqual.harness.declaration import Subject, check_declaration
-from torchqual.harness.environment import child_environment
-from torchqual.harness.job import Job
+from torchqual.harness.launch import Launcher, Outcome, broken
 from torchqual.harness.lineup import Lineup, Seat
 from torchqual.harness.reference import Reference, Step, record_reference, with_replay
 from torchqual.harness.task import Task, child_bytes
@@ -33,70 +28,95 @@ from torchqual.report.files import read_json, write_json
 
 GIB = 2**30
 OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA.* out of memory|STATUS_ALLOC_FAILED")
-Outcome = dict[str, Any]
 
 
 @dataclass
-class Scheduler:
-    device: torch.device
-    options: dict[str, Any]
-    timeout: float | None
-    cache: Path | None
+class Scheduler(Launcher):
     progress: Callable[[list[str], list[str]], None]
     """Takes lines for what has just ended, and for what is running."""
-    cwd: str = field(default_factory=os.getcwd)
-    settings: dict[str, Any] = field(default_factory=read_settings)
-    compiler: bytes = field(default_factory=lambda: cloudpickle.dumps(internals.changed_settings()))
+    _lineup: Lineup | None = None
     _crowded: list[tuple[Task, tuple[str, ...]]] = field(default_factory=list)
 
     def subject(self, task: Task) -> Subject:
         return with_replay(Subject(task.kind, self.device, self.options), task.shared)
 
-    def build_all(self, tasks: list[Task], jobs: int | None) -> int:
-        """Builds side by side, longest first; then warm starts. Returns how many children ran at once, at most."""
-        jobs, room = jobs or default_jobs(self.device), _free_bytes(self.device)
-        needed = 0
-        with Lineup(jobs, room, self.progress) as lineup, frozen_heap():
-            held, longest_first = [], sorted(tasks, key=lambda task: -task.expected_length)
-            for task in _recorded_ahead(longest_first, jobs // 4):
-                task.folder.mkdir(parents=True, exist_ok=True)
-                lineup.submit(functools.partial(self._child, task, "reference"), 0)
-            for task in longest_first:
-                lineup.show(f"{task.label}: running eager and golden")
-                self._prepare(task, lineup)
-                if not (task.folder / "build.done").exists():
-                    needed += task.need
-                    held.append(task)
-                # A build starts at once while that leaves room for the next model's eager side, whose size is unknown.
-                if held and jobs > 1 and needed <= 0.8 * room:
-                    self._submit(lineup, held.pop(), "build", *task.carried)
-            for task in held:
-                self._submit(lineup, task, "build", *task.carried)
-            self._settle(lineup)
-            # A warm start with a budget is left for its test, and so has the machine to itself.
-            for task in tasks:
-                if task.warm and task.kind.max_warm_start_s is None and task.built:
-                    self._submit(lineup, task, "warm")
-            self._settle(lineup)
-        return max(lineup.most, 1)
+    @contextmanager
+    def building(self, tasks: list[Task], jobs: int | None) -> Iterator[int]:
+        """Starts the builds side by side, longest first, and yields how many children run at once, at most.
+
+        Unless something is timed, the last builds may then be running still: see `await_build` and `finish`.
+        """
+        with Lineup(jobs or default_jobs(self.device), _free_bytes(self.device), self.progress) as lineup:
+            self._lineup = lineup
+            try:
+                with frozen_heap():
+                    builds = self._start_builds(tasks, lineup)
+                if any(task.timed for task in tasks):
+                    self._start_warm(builds, lineup)
+                    self.finish()
+                lineup.drain(until=lambda: lineup.has_spare)
+                yield max(lineup.most, 1)
+            finally:
+                self._lineup = None
+
+    @property
+    def busy(self) -> bool:
+        return self._lineup is not None
+
+    def await_build(self, task: Task) -> None:
+        done = task.folder / "build.done"
+        if self._lineup:
+            self._lineup.drain(until=done.exists)
+            if not (done.exists() and self._lineup.busy):
+                self.finish()
+
+    def finish(self) -> None:
+        if self._lineup:
+            self._settle(self._lineup)
+            self._lineup = None
+
+    def _start_builds(self, tasks: list[Task], lineup: Lineup) -> list[tuple[Task, Future[None]]]:
+        builds, held, needed = [], [], 0
+        longest_first = sorted(tasks, key=lambda task: -task.expected_length)
+        for task in _recorded_ahead(longest_first, max(0, lineup.jobs // 2 - 1)):
+            task.folder.mkdir(parents=True, exist_ok=True)
+            lineup.submit(functools.partial(self.launch, task, "reference"), 0)
+        for task in longest_first:
+            lineup.show(f"{task.label}: running eager and golden")
+            self._prepare(task, lineup)
+            if not (task.folder / "build.done").exists():
+                needed += task.need
+                held.append(task)
+            # A build starts at once while that leaves room for the next model's eager side, whose size is unknown.
+            if held and lineup.jobs > 1 and needed <= 0.8 * lineup.room:
+                builds.append((held.pop(), self._submit(lineup, task, "build", *task.carried)))
+        return builds + [(task, self._submit(lineup, task, "build", *task.carried)) for task in held]
+
+    def _start_warm(self, builds: list[tuple[Task, Future[None]]], lineup: Lineup) -> None:
+        """Each once its build is done and no other waits for a seat. One with a budget is left to run alone."""
+        waiting = [(task, build) for task, build in builds if task.warm and task.kind.max_warm_start_s is None]
+        crowded_out = []
+        while waiting:
+            lineup.drain(until=lambda: lineup.all_seated and any(build.done() for _, build in waiting))
+            task, _ = waiting.pop(next(index for index, (_, build) in enumerate(waiting) if build.done()))
+            if any(task is other for other, _ in self._crowded):
+                crowded_out.append(task)
+            else:
+                self._submit(lineup, task, "warm")
+        self._settle(lineup)
+        for task in crowded_out:
+            self._submit(lineup, task, "warm")
 
     def outcome(self, task: Task, phase: str, others: Iterable[Task] = ()) -> Outcome:
         """While another pytest-xdist worker has this task, the time goes into building `others`."""
+        if not (task.folder / f"{phase}.done").exists():
+            self.finish()
         for other in others:
             if self._attempt(task, phase, timeout=0):
                 break
             self._attempt(other, "build", timeout=0)
         self._attempt(task, phase, timeout=-1)
         return read_json(task.folder / f"{phase}.json")
-
-    def environment(self, task: Task, phase: str = "build") -> dict[str, str]:
-        """A timed variant has caches of its own, which start empty."""
-        root = task.folder / ("cache" if phase in ("build", "warm") else f"cache-{phase}")
-        if not task.timed and phase == "build":
-            if self.cache is None:
-                return {}
-            root = self.cache
-        return {"TORCHINDUCTOR_CACHE_DIR": str(root / "inductor"), "TRITON_CACHE_DIR": str(root / "triton")}
 
     def _attempt(self, task: Task, phase: str, timeout: float) -> bool:
         done = task.folder / f"{phase}.done"
@@ -106,7 +126,7 @@ class Scheduler:
                 self._prepare(task)
                 if not done.exists():
                     with Lineup(1, 0, self.progress) as lineup:
-                        lineup.submit(lambda seat: self._keep(task, phase, self._child(task, phase, seat)), 0)
+                        lineup.submit(lambda seat: self._keep(task, phase, self.launch(task, phase, seat)), 0)
                         lineup.drain()
         return done.exists()
 
@@ -118,41 +138,44 @@ class Scheduler:
         try:
             lossy = check_declaration(task.kind, task.variant).lossy
             with FileLock(task.shared / "lock"), own_random_state(self.device):
-                steps = {task.shared / "reference.pt": None, task.reference: lossy.step if lossy else None}
+                steps = {task.unquantised: None, task.reference: lossy.step if lossy else None}
                 for path, step in steps.items():
                     with FileLock(path.with_suffix(".lock")):
                         if not path.exists():
                             self._record(task, step, lineup).save(path)
         except DeclarationError as error:
-            self._finish(task, "build", _broken("incomplete", f"declaration: {error}"))
+            self._finish(task, "build", broken("incomplete", f"declaration: {error}"))
         except Exception as error:
             message = f"eager: the eager side raised {first_line(error)}, so there is nothing to compare with"
-            self._finish(task, "build", _broken("incomplete", message, traceback.format_exc(limit=-12)))
+            self._finish(task, "build", broken("incomplete", message, traceback.format_exc(limit=-12)))
         except BaseException as error:
             if type(error).__name__ != "Skipped":  # pytest.skip or importorskip inside `model` or `inputs`
                 raise
-            self._finish(task, "build", _broken("skipped", str(error)))
+            self._finish(task, "build", broken("skipped", str(error)))
         release_memory()
 
     def _record(self, task: Task, step: Step, lineup: Lineup | None) -> Reference:
         """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
+        full = Reference.load(task.unquantised) if step else None
         with sharing_device(device_lock(task.folder, self.device)):
             if lineup and lineup.busy:
                 before = memory_errors(self.device)
                 with suppress(RuntimeError):  # which is how CUDA's libraries run out of memory too
-                    reference = record_reference(self.subject(task), step)
+                    reference = record_reference(self.subject(task), step, full)
                     if memory_errors(self.device) == before:
                         return reference
                 release_memory()
                 lineup.drain()
-            return record_reference(self.subject(task), step)
+            return record_reference(self.subject(task), step, full)
 
-    def _submit(self, lineup: Lineup, task: Task, *phases: str) -> None:
+    def _submit(self, lineup: Lineup, task: Task, *phases: str) -> Future[None]:
         def work(seat: Seat) -> None:
             for phase in phases:
                 if phase != "build" and not task.built:
                     return
-                outcome = self._child(task, phase, seat)
+                outcome = self.launch(task, phase, seat)
+                if seat.cancel.is_set():
+                    return
                 if seat.shared and _hurt_by_lack_of_memory(outcome):
                     # A warm start may have added to the cache, so only a new build gives a first one again.
                     again = ("build", "warm") if phase == "warm" else phases[phases.index(phase) :]
@@ -161,7 +184,7 @@ class Scheduler:
                     return
                 self._keep(task, phase, outcome)
 
-        lineup.submit(work, task.need)
+        return lineup.submit(work, task.need)
 
     def _settle(self, lineup: Lineup) -> None:
         """Wait for every child. A variant is not to blame for memory that its neighbours took."""
@@ -177,57 +200,6 @@ class Scheduler:
                 stale.unlink()
             self._submit(lineup, task, *phases)
             lineup.drain()
-
-    def _child(self, task: Task, phase: str, seat: Seat) -> Outcome:
-        job = Job(
-            phase=phase,
-            modules=task.modules,
-            names=task.names,
-            variant=task.variant,
-            device=str(self.device),
-            options=self.options,
-            settings=self.settings,
-            compiler=self.compiler.hex(),
-            shared=str(task.shared),
-            reference=str(task.reference),
-            unquantised=str(task.shared / "reference.pt"),
-            folder=str(task.folder),
-            failures=str(task.failures),
-            sweep=task.sweep,
-            timed=task.timed,
-            latency=task.latency,
-        )
-        label, started = f"{task.label} {phase}", time.monotonic()
-        seat.describe = lambda: f"{label}: {_stage(job)}, {time.monotonic() - started:.0f} s"
-
-        def paused() -> bool:
-            if job.file("ready").exists() and seat.quiet():
-                job.file("go").touch()
-            return job.file("ready").exists() and not job.file("go").exists()
-
-        with carried_cache(task.folder) if phase == "folder" else nullcontext():
-            fault = run_module(
-                "torchqual.harness.child",
-                job.save(),
-                job.file("log"),
-                timeout=self.timeout,
-                environment=child_environment(self.device, self.cache or task.folder.parent)
-                | self.environment(task, phase),
-                cancel=seat.cancel,
-                cwd=self.cwd,
-                paused=paused,
-            )
-        outcome = read_json(job.file("json")) if job.file("json").exists() else _broken("failed", "")
-        if fault or "broke" not in outcome or not job.file("json").exists():
-            hint = "; raise --qualify-timeout if it needs longer" if "timed out" in (fault or "") else ""
-            outcome["broke"] = {
-                "status": "failed",
-                "message": f"crash: its process {fault or 'ended early'}, while {_stage(job)}{hint}",
-            }
-        if outcome["broke"] or outcome["findings"]:
-            outcome |= {"log": log_tail(job.file("log")), "left_files": True}
-        seat.say(f"{label}: {'broke' if outcome['broke'] else 'done'} after {time.monotonic() - started:.0f} s")
-        return outcome
 
     def _keep(self, task: Task, phase: str, outcome: Outcome) -> None:
         if outcome.get("left_files"):
@@ -261,8 +233,9 @@ def _recorded_ahead(tasks: list[Task], count: int) -> list[Task]:
     first: dict[Path, Task] = {}
     for task in tasks:
         with suppress(DeclarationError):
+            check_declaration(task.kind, task.variant)
             if not task.kind.replay:
-                first.setdefault(task.reference, task)
+                first.setdefault(task.shared, task)
     return list(first.values())[:1:-1][:count]
 
 
@@ -274,11 +247,3 @@ def _hurt_by_lack_of_memory(outcome: Outcome) -> bool:
 
 def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-
-
-def _stage(job: Job) -> str:
-    return (job.file("stage").exists() and job.file("stage").read_text()) or "starting"
-
-
-def _broken(status: str, message: str, log: str = "") -> Outcome:
-    return {"findings": [], "notes": [], "record": {}, "broke": {"status": status, "message": message}, "log": log}

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import hypothesis
@@ -12,14 +13,15 @@ from hypothesis import Phase, strategies
 from torch import Tensor
 
 from torchqual.core.errors import DeclarationError, first_line
+from torchqual.core.hashing import hash_text, hash_tree
 from torchqual.core.target import locate
-from torchqual.core.tree import as_calls, clone, map_tensors
+from torchqual.core.tree import as_calls, clone, has_storage, map_tensors, tensors_in
 from torchqual.harness.candidate import Candidate
 from torchqual.harness.declaration import Arguments, Side
 from torchqual.harness.evidence import Watch
 from torchqual.harness.judge import Finding
 from torchqual.harness.observe import name_arguments
-from torchqual.harness.reference import Reference, reference_for
+from torchqual.harness.reference import Reference, golden_step, recorded_once, reference_for
 from torchqual.harness.space import Point, Sweep, landmarks, resized, simpler, varied
 from torchqual.recipes.contract import Contract, Size, TensorSpec
 from torchqual.recipes.variant import Example
@@ -43,8 +45,13 @@ class SweepResult:
     failing: Arguments | None = None
 
 
-def run_sweeps(candidate: Candidate, reference: Reference, example: Example, watch: Watch) -> SweepResult:
-    """The declared sweep, through the pipeline; then each package's dynamic ranges, straight at the target."""
+def run_sweeps(
+    candidate: Candidate, reference: Reference, example: Example, watch: Watch, stored: Path | None = None
+) -> SweepResult:
+    """The declared sweep, through the pipeline; then each package's dynamic ranges, straight at the target.
+
+    `stored` is the file of `reference`. Beside it, the variants that share it keep the sweep's references too.
+    """
     result, declared, side = SweepResult(), candidate.side.declaration.sweep, candidate.side
     handle = getattr(*locate(side.model, example.target))
     contracts = [each.contract for each in getattr(handle, "packages", [handle]) if getattr(each, "contract", None)]
@@ -64,10 +71,10 @@ def run_sweeps(candidate: Candidate, reference: Reference, example: Example, wat
         if declared:
             first = replace(side, subject=replace(side.subject, replayed=None)).calls()[0]
             vary = functools.partial(_declared_input, declared, first, side.subject.device)
-            _Sweeper(candidate, declared, watch, result, direct=False).run(vary)
+            _Sweeper(candidate, declared, watch, result, stored, direct=False).run(vary)
         for contract in dynamic:
             ranges, build = _package_space(contract, example, declared)
-            _Sweeper(candidate, ranges, watch, result, direct=True, autocast=example.autocast).run(build)
+            _Sweeper(candidate, ranges, watch, result, stored, direct=True, autocast=example.autocast).run(build)
     return result
 
 
@@ -78,6 +85,7 @@ class _Sweeper:
         sweep: Sweep,
         watch: Watch,
         result: SweepResult,
+        stored: Path | None,
         *,
         direct: bool,
         autocast: torch.dtype | None = None,
@@ -85,6 +93,8 @@ class _Sweeper:
         subject = replace(candidate.side.subject, replayed=None, autocast=autocast)
         self.candidate = replace(candidate, side=replace(candidate.side, subject=subject, direct=direct))
         self.sweep, self.watch, self.result = sweep, watch, result
+        # Gradients would fill the disk.
+        self.stored = stored if len(subject.kind.variants or ()) > 1 and not subject.kind.gradients else None
         self.eager = replace(subject.side(candidate.step), direct=direct)
         self.golden: Side | None = None
         self.graphs_before, self.trials = watch.graphs, 0
@@ -113,17 +123,27 @@ class _Sweeper:
 
     def _fresh_golden(self) -> Side:
         self.golden = self.golden or replace(
-            self.eager.subject.side(self.candidate.step, golden=True), direct=self.eager.direct
+            self.eager.subject.side(golden_step(self.eager, self.candidate.step), golden=True), direct=self.eager.direct
         )
         if self.golden.model is not None:
             self.golden.reset()
         return self.golden
 
+    def _reference(self, label: str, call: Arguments) -> Reference:
+        def record() -> Reference:
+            self.eager.reset()
+            return reference_for(self.eager, self._fresh_golden, [call])
+
+        if self.stored is None:
+            return record()
+        layouts = [tensor.stride() for tensor in tensors_in(call).values() if has_storage(tensor)]
+        key = hash_text(repr((label, self.eager.direct, hash_tree(call), layouts)))
+        return recorded_once(self.stored.with_stem(f"{self.stored.stem}-{key}"), record)
+
     def _trial(self, label: str, call: Arguments) -> Finding | None:
         self.trials += 1
         try:
-            self.eager.reset()
-            reference = reference_for(self.eager, self._fresh_golden, [call])
+            reference = self._reference(label, call)
         except Exception as error:
             self.refusals.append(f"{label}: {first_line(error)}")
             return None

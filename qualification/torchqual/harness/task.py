@@ -8,6 +8,7 @@ from pathlib import Path
 from torchqual.core.errors import DeclarationError
 from torchqual.harness.declaration import Declaration, check_declaration
 from torchqual.harness.reference import Reference
+from torchqual.recipes.variant import Variant
 from torchqual.report.files import read_json
 
 CONTEXT_BYTES = 2**30
@@ -40,9 +41,17 @@ class Task:
     """The carried caches that a test will ask for."""
 
     @property
+    def unquantised(self) -> Path:
+        return self.shared / "reference.pt"
+
+    @property
     def reference(self) -> Path:
-        lossy = check_declaration(self.kind, self.variant).lossy
-        return (self.folder if lossy else self.shared) / "reference.pt"
+        """Variants with equal lossy steps share one."""
+        if not (lossy := check_declaration(self.kind, self.variant).lossy):
+            return self.unquantised
+        variants = (self.kind.variants or {}).values()
+        steps = [each.lossy.step for each in variants if isinstance(each, Variant) and each.lossy]
+        return self.shared / f"reference-{steps.index(lossy.step)}.pt"
 
     @cached_property
     def need(self) -> int:

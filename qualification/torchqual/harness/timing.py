@@ -5,7 +5,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +74,12 @@ def time_sides(
 ) -> dict[str, dict[str, Any]]:
     """Seconds a call for each side, from passes over all the inputs. The sides take turns, in alternating order."""
     for side, _ in itertools.product(sides.values(), range(WARM_UP)):
-        _timed_pass(side, calls)
-    peaks = {name: _peak_bytes(side, calls) for name, side in sides.items()}
+        with _beside_builds(side):
+            _timed_pass(side, calls)
+    peaks = {}
+    for name, side in sides.items():
+        with _beside_builds(side):
+            peaks[name] = _peak_bytes(side, calls)
     wait_for_quiet()
     samples: dict[str, list[float]] = {name: [] for name in sides}
     deadline = time.perf_counter() + SECONDS
@@ -101,6 +105,10 @@ def latency_record(
         "break_even_calls": int(cold_s // saved) + 1 if saved > 0 else None,
         "interleaved": interleaved,
     }
+
+
+def _beside_builds(side: Side) -> AbstractContextManager[None]:
+    return turn(alone=False) if side.subject.device.type == "cuda" else nullcontext()
 
 
 def _summary(samples: list[float]) -> dict[str, Any]:

@@ -1,20 +1,22 @@
-"""Turns at a device that several processes share, so that none times a kernel while another runs its model."""
+"""Turns at a device that several processes share: any number may run their models, or one may time a kernel."""
 
+import fcntl
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 
 PATIENCE_S = 30
 
 
 @dataclass
 class _Share:
-    lock: FileLock
+    lock: Path
     patience: float = PATIENCE_S
+    held: bool = False
 
 
 # Not per thread: autograd compiles and tunes a backward graph on a thread of its own.
@@ -27,7 +29,7 @@ def device_lock(task_folder: Path, device: torch.device) -> Path:
 
 @contextmanager
 def sharing_device(lock_file: Path) -> Iterator[None]:
-    _shares.append(_Share(FileLock(lock_file)))
+    _shares.append(_Share(lock_file))
     try:
         yield
     finally:
@@ -35,13 +37,38 @@ def sharing_device(lock_file: Path) -> Iterator[None]:
 
 
 @contextmanager
-def turn() -> Iterator[None]:
-    """Does nothing outside `sharing_device`."""
-    with ExitStack() as stack:
-        for share in _shares[-1:]:
-            try:
-                stack.enter_context(share.lock.acquire(timeout=share.patience, poll_interval=0.002))
-                share.patience = PATIENCE_S
-            except Timeout:  # a neighbour that hangs must cost only its own variant
-                share.patience = 0
+def turn(*, alone: bool = True) -> Iterator[None]:
+    """Does nothing outside `sharing_device`, or inside another turn."""
+    if not _shares or _shares[-1].held:
         yield
+        return
+    share = _shares[-1]
+    with ExitStack() as stack:
+        deadline = time.monotonic() + share.patience
+        try:
+            # Whoever is next holds the door, or overlapping shared turns would keep a timer out for good.
+            with _locked(share.lock.with_suffix(".door"), fcntl.LOCK_EX, deadline):
+                stack.enter_context(_locked(share.lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, deadline))
+            share.patience = PATIENCE_S
+        except BlockingIOError:  # a neighbour that hangs must cost only its own variant
+            share.patience = 0
+        share.held = True
+        stack.callback(setattr, share, "held", False)
+        yield
+
+
+@contextmanager
+def _locked(path: Path, mode: int, deadline: float) -> Iterator[None]:
+    with path.open("a") as file:
+        while True:
+            try:
+                fcntl.flock(file, mode | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.002)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a process that was forked meanwhile has the file open too
