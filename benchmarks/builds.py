@@ -1,6 +1,7 @@
 """Cold builds with and without the recipes' repairs, and what qualifying costs over a bare script.
 
-Every figure comes from a fresh process with empty caches, one at a time unless `--together` is given.
+Every figure comes from a fresh process with empty caches, one at a time. With `--together` the stock build, which
+mostly keeps one core busy, runs beside the others, and times its calls once they are done.
 """
 
 import argparse
@@ -11,14 +12,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchqual import TUNED, buckets, fp8, orientations, vae3d
 from torchqual.core.process import run_module
 from torchqual.harness.candidate import Candidate
 from torchqual.harness.declaration import Declaration, Side, Subject
@@ -30,8 +32,8 @@ from torchqual.recipes.autotune import SWITCH
 # By name, since a type checker knows these files as top-level modules.
 vae, transformer = (importlib.import_module(f"qualification.test_video_{name}") for name in ("vae", "transformer"))
 SYSTEMS: dict[str, tuple[Any, Any]] = {
-    "decoder": (vae.VAEDecode, vae3d()),
-    "tuned-fp8": (transformer.VideoTransformer, fp8(buckets(orientations("hidden_states"), transformer.FRAMES, TUNED))),
+    "decoder": (vae.VAEDecode, vae.VAEDecode.variants["static"]),
+    "tuned-fp8": (transformer.VideoTransformer, transformer.VideoTransformer.variants["fp8-tuned"]),
 }
 
 
@@ -43,13 +45,18 @@ def build(job: Path) -> None:
     subject = Subject(kind, device, {"size": "smoke" if device.type == "cpu" else "full"})
     side, example = subject.side(), subject.example()
     calls, building = side.calls(), time.perf_counter()
+    job.with_name("building").touch()
     side = Candidate.build(side, variant, example).side
     call_with_gradients(side, *calls[0]).sum().item()
     result = {"cold_s": time.perf_counter() - building, "after_first_s": time.perf_counter()}
-    sides = {"stand-in": side} | ({"bare": _bare(side)} if given["system"] == "decoder" else {})
-    timed = time_sides(
-        sides, [((args[0].contiguous(memory_format=torch.channels_last_3d),), {}) for args, _ in calls[:1]]
-    )
+    sides = {"stand-in": side}
+    if given["system"] == "decoder":
+        sides["bare"] = _bare(side)
+        calls = [((args[0].contiguous(memory_format=torch.channels_last_3d),), {}) for args, _ in calls]
+    job.with_name("built").touch()
+    while not job.with_name("go").exists():
+        time.sleep(0.1)
+    timed = time_sides(sides, calls[:1])
     result |= {name: statistics.median(each["samples_s"]) for name, each in timed.items()}
     result["after_first_s"] = time.perf_counter() - result["after_first_s"]
     job.write_text(json.dumps(result))
@@ -69,16 +76,28 @@ def _empty_caches(folder: str) -> dict[str, str]:
     return {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
 
 
-def cold(system: str, repaired: bool, args: argparse.Namespace) -> dict[str, float]:
+def cold(system: str, repaired: bool, args: argparse.Namespace, quiet: Callable[[], bool]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         job, log, started = Path(folder, "job"), Path(folder, "log"), time.perf_counter()
         job.write_text(json.dumps({"system": system, "device": args.device}))
         environment = _empty_caches(folder) | {SWITCH: str(int(repaired))}
-        fault = run_module("benchmarks.builds", job, log, timeout=args.limit, environment=environment)
+
+        def built() -> bool:
+            if quiet():
+                job.with_name("go").touch()
+            return job.with_name("built").exists()
+
+        fault = run_module("benchmarks.builds", job, log, timeout=args.limit, environment=environment, paused=built)
         if fault and "timed out" not in fault:
             raise RuntimeError(log.read_text())
-        result = {"cold_s": args.limit} if fault else json.loads(job.read_text())
-        return result | {"script_s": time.perf_counter() - started - result.get("after_first_s", 0)}
+        if fault:  # the limit also counted the imports and loading the model
+            result = {"cold_s": args.limit - (job.with_name("building").stat().st_mtime - job.stat().st_mtime)}
+        else:
+            result = json.loads(job.read_text())
+        result["script_s"] = time.perf_counter() - started - result.get("after_first_s", 0)
+    latency = f"{result['stand-in'] * 1e3:.4g} ms a call" if "stand-in" in result else "stopped at the limit"
+    print(f"{'repaired' if repaired else 'stock'}: cold build {result['cold_s']:.0f} s, {latency}", flush=True)
+    return result
 
 
 def qualifying(args: argparse.Namespace) -> float:
@@ -95,20 +114,25 @@ def main() -> None:
     parser.add_argument("system", choices=list(SYSTEMS))
     parser.add_argument("--device")
     parser.add_argument("--limit", type=float, default=1800, help="seconds; a build that is stopped is a lower bound")
-    parser.add_argument("--together", action="store_true", help="side by side, on a machine with cores to spare")
+    parser.add_argument("--together", action="store_true", help="on a machine with cores to spare")
     args = parser.parse_args()
-    with ThreadPoolExecutor(3 if args.together else 1) as pool:
-        builds = [pool.submit(cold, args.system, repaired, args) for repaired in (False, True)]
-        gate = pool.submit(qualifying, args) if args.system == "decoder" else None
-        stock, ours = (each.result() for each in builds)
-    for name, result in (("stock", stock), ("repaired", ours)):
-        latency = f"{result['stand-in'] * 1e3:.4g} ms a call" if "stand-in" in result else "stopped at the limit"
-        print(f"{name}: cold build {result['cold_s']:.0f} s, {latency}")
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as beside:
+        building = beside.submit(cold, args.system, False, args, lambda: done.is_set() or not args.together)
+        try:
+            if not args.together:
+                building.result()
+            ours = cold(args.system, True, args, lambda: True)
+            if "bare" in ours:
+                print(f"the stand-in takes {ours['stand-in'] / ours['bare']:.3f}× the bare compiled call", flush=True)
+                seconds = qualifying(args)
+                print(f"qualifying takes {seconds:.0f} s, {seconds / ours['script_s']:.2f}× a script", flush=True)
+        finally:
+            done.set()
+    stock = building.result()
     print(f"the cold build is {stock['cold_s'] / ours['cold_s']:.2f}× as fast")
-    if gate and "bare" in ours:
-        print(f"the stand-in takes {ours['stand-in'] / ours['bare']:.3f}× the bare compiled call")
-        ratio = gate.result() / ours["script_s"]
-        print(f"qualifying takes {gate.result():.0f} s, {ratio:.2f}× a script that compiles and calls")
+    if "stand-in" in stock and "stand-in" in ours:
+        print(f"a call takes {ours['stand-in'] / stock['stand-in']:.3f}× as long")
 
 
 if __name__ == "__main__":

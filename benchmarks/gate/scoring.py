@@ -13,6 +13,7 @@ from benchmarks.gate.faults import planted
 from torchqual import Variant
 from torchqual.core.tree import Flat
 from torchqual.harness.declaration import Subject
+from torchqual.harness.judge import Judgement
 from torchqual.harness.observe import Recording
 from torchqual.harness.reference import record_reference
 from torchqual.harness.trial import run_trial
@@ -58,13 +59,13 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
     drawn = functools.cache(lambda count, doubted: list(draws(calls[:count], doubted)))
     vars(candidate)["noise_draws"] = lambda some, doubted: drawn(len(some), doubted)
 
-    def passed(recording: Recording) -> dict[str, bool]:
+    def passed(recording: Recording, judgement: Judgement) -> dict[str, bool]:
         triples = [
             (ours.outputs[path], tensor, truth.outputs[path])
             for ours, theirs, truth in zip(recording.calls, reference.eager.calls, golden.calls, strict=True)
             for path, tensor in theirs.outputs.tensors().items()
         ]
-        verdicts = {"torchqual": not candidate.judge(recording, reference, calls).findings}
+        verdicts = {"torchqual": not judgement.findings}
         for name, gate in OTHERS.items():
             try:
                 verdicts[name] = all(gate(*triple) for triple in triples)
@@ -74,13 +75,15 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
 
     first, *rest = trial.recording.calls
     path, output = next(iter(first.outputs.tensors().items()))
-    results = {"correct": passed(trial.recording)}
+    results = {"correct": passed(trial.recording, trial.judgement)}
     pairs = [
         (one.outputs[path], other.outputs[path]) for one, other in zip(reference.eager.calls, golden.calls, strict=True)
     ]
     noise = torch.stack([(eager.double() - truth).square().mean() for eager, truth in pairs]).mean().sqrt()
     for name, faulty in planted(output, *pairs[0], float(noise)):
         spoilt = replace(first, outputs=Flat(first.outputs | {path: faulty}))
-        results[name] = passed(replace(trial.recording, calls=[spoilt, *rest]))
+        # The other calls are as they were, and have been judged.
+        judgement = candidate.judge(replace(trial.recording, calls=[spoilt]), reference, calls)
+        results[name] = passed(replace(trial.recording, calls=[spoilt, *rest]), judgement)
     used = max(output.nearest.used for *_, output in trial.judgement.measured if output.nearest)
     return {"passed": results, "used": used, "findings": [str(each) for each in trial.judgement.findings[:3]]}
