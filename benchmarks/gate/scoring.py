@@ -59,11 +59,16 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
     drawn = functools.cache(lambda count, doubted: list(draws(calls[:count], doubted)))
     vars(candidate)["noise_draws"] = lambda some, doubted: drawn(len(some), doubted)
 
+    first, *rest = trial.recording.calls
+    targets = [("outputs", next(iter(first.outputs.tensors())))]
+    if matrices := [path for path, gradient in first.gradients.tensors().items() if gradient.ndim == 2]:
+        targets.append(("gradients", matrices[len(matrices) // 2]))
+
     def passed(recording: Recording, judgement: Judgement) -> dict[str, bool]:
         triples = [
-            (ours.outputs[path], tensor, truth.outputs[path])
-            for ours, theirs, truth in zip(recording.calls, reference.eager.calls, golden.calls, strict=True)
-            for path, tensor in theirs.outputs.tensors().items()
+            tuple(getattr(call, part)[path] for call in sides)
+            for sides in zip(recording.calls, reference.eager.calls, golden.calls, strict=True)
+            for part, path in [("outputs", path) for path in sides[1].outputs.tensors()] + targets[1:]
         ]
         verdicts = {"torchqual": not judgement.findings}
         for name, gate in OTHERS.items():
@@ -73,17 +78,19 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
                 verdicts[name] = False
         return verdicts
 
-    first, *rest = trial.recording.calls
-    path, output = next(iter(first.outputs.tensors().items()))
     results = {"correct": passed(trial.recording, trial.judgement)}
-    pairs = [
-        (one.outputs[path], other.outputs[path]) for one, other in zip(reference.eager.calls, golden.calls, strict=True)
-    ]
-    noise = torch.stack([(eager.double() - truth).square().mean() for eager, truth in pairs]).mean().sqrt()
-    for name, faulty in planted(output, *pairs[0], float(noise)):
-        spoilt = replace(first, outputs=Flat(first.outputs | {path: faulty}))
-        # The other calls are as they were, and have been judged.
-        judgement = candidate.judge(replace(trial.recording, calls=[spoilt]), reference, calls)
-        results[name] = passed(replace(trial.recording, calls=[spoilt, *rest]), judgement)
+    for part, path in targets:
+        pairs = [
+            (getattr(one, part)[path], getattr(other, part)[path])
+            for one, other in zip(reference.eager.calls, golden.calls, strict=True)
+        ]
+        noise = torch.stack([(eager.double() - truth).square().mean() for eager, truth in pairs]).mean().sqrt()
+        for name, faulty in planted(getattr(first, part)[path], *pairs[0], float(noise)):
+            change: dict[str, Any] = {part: Flat(getattr(first, part) | {path: faulty})}
+            spoilt = replace(first, **change)
+            # The other calls are as they were, and have been judged.
+            judgement = candidate.judge(replace(trial.recording, calls=[spoilt]), reference, calls)
+            label = name if part == "outputs" else f"{name} in the {path}"
+            results[label] = passed(replace(trial.recording, calls=[spoilt, *rest]), judgement)
     used = max(output.nearest.used for *_, output in trial.judgement.measured if output.nearest)
     return {"passed": results, "used": used, "findings": [str(each) for each in trial.judgement.findings[:3]]}
