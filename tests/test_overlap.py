@@ -105,3 +105,39 @@ def test_variants_share_their_eager_and_golden_results_also_in_sweeps(tmp_path):
     goldens = Counter((tmp_path / "log").read_text().split())
     del goldens["1-rounded"]  # the failure is judged again on further samples
     assert goldens == {"8-plain": 2, "8-rounded": 2, "1-plain": 1, "5-plain": 1, "5-rounded": 1}
+
+
+@pytest.mark.slow
+def test_with_a_seat_for_each_no_build_waits_for_another_class_to_be_recorded(tmp_path):
+    write(
+        tmp_path,
+        HELPERS
+        + """
+        def announced(model, example):
+            open("last is built", "w").close()
+            return traced(model, example)
+
+        def stepped(model):
+            log(os.path.basename(sys.argv[-1]))
+            return model
+
+        class First(Net):
+            variants = {"first": traced}
+
+        class Longest(Net):
+            variants = {"tuned": Variant(traced, settings={"max_autotune": True}, lossy=Lossy(stepped, Bounds(max=0)))}
+
+            def inputs(self, device):
+                deadline = time.monotonic() + 90
+                while not os.path.exists("last is built"):
+                    assert time.monotonic() < deadline
+                    time.sleep(0.1)
+                return super().inputs(device)
+
+        class Last(Net):
+            variants = {"last": announced, "wrong": 3}
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED, "--qualify-jobs=8")
+    assert ran.verdicts == {"first": "qualified", "tuned": "qualified", "last": "qualified", "wrong": "incomplete"}
+    assert set((tmp_path / "log").read_text().split()) <= {"reference.job", "build.job"}

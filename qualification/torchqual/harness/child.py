@@ -85,17 +85,16 @@ class Phase:
 
     def record_reference(self, subject: Subject) -> None:
         """Unless the pytest process got there first, or memory ran out, which may have cost the golden."""
-        path = Path(self.job.unquantised)
+        full, lossy = Path(self.job.unquantised), self.variant.lossy
         self.stage("running eager and golden")
-        with (
-            suppress(Timeout),
-            FileLock(path.with_suffix(".lock"), timeout=0),
-            sharing_device(device_lock(self.folder, subject.device)),
-        ):
-            if not path.exists():
-                reference = record_reference(subject)
-                if not memory_errors(subject.device):
-                    reference.save(path)
+        with suppress(Timeout), sharing_device(device_lock(self.folder, subject.device)):
+            for path, step in {full: None, Path(self.job.reference): lossy.step if lossy else None}.items():
+                with FileLock(path.with_suffix(".lock"), timeout=0):
+                    if not path.exists():
+                        reference = record_reference(subject, step, Reference.load(full) if step else None)
+                        if memory_errors(subject.device):
+                            return
+                        reference.save(path)
 
     def start(self) -> tuple[Candidate, list[Arguments], Recording, dict[str, Any]]:
         """Build the variant and make the declared calls, as a starting service would."""

@@ -1,6 +1,5 @@
 """Runs each phase of each variant once, in a child process, and keeps the outcome on disk."""
 
-import functools
 import os
 import re
 import shutil
@@ -9,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 import torch
@@ -21,6 +19,7 @@ from torchqual.harness.caches import add_to_cache
 from torchqual.harness.declaration import Subject, check_declaration
 from torchqual.harness.launch import Launcher, Outcome, broken
 from torchqual.harness.lineup import Lineup, Seat
+from torchqual.harness.order import in_starting_order
 from torchqual.harness.reference import Reference, Step, record_reference, with_replay
 from torchqual.harness.task import Task, child_bytes
 from torchqual.harness.turns import device_lock, sharing_device
@@ -77,11 +76,7 @@ class Scheduler(Launcher):
 
     def _start_builds(self, tasks: list[Task], lineup: Lineup) -> list[tuple[Task, Future[None]]]:
         builds, held, needed = [], [], 0
-        longest_first = sorted(tasks, key=lambda task: -task.expected_length)
-        for task in _recorded_ahead(longest_first, max(0, lineup.jobs // 2 - 1)):
-            task.folder.mkdir(parents=True, exist_ok=True)
-            lineup.submit(functools.partial(self.launch, task, "reference"), 0)
-        for task in longest_first:
+        for task in in_starting_order(tasks, lineup, self._record_ahead):
             lineup.show(f"{task.label}: running eager and golden")
             self._prepare(task, lineup)
             if not (task.folder / "build.done").exists():
@@ -91,6 +86,10 @@ class Scheduler(Launcher):
             if held and lineup.jobs > 1 and needed <= 0.8 * lineup.room:
                 builds.append((held.pop(), self._submit(lineup, task, "build", *task.carried)))
         return builds + [(task, self._submit(lineup, task, "build", *task.carried)) for task in held]
+
+    def _record_ahead(self, task: Task, seat: Seat) -> None:
+        task.folder.mkdir(parents=True, exist_ok=True)
+        self.launch(task, "reference", seat)
 
     def _start_warm(self, builds: list[tuple[Task, Future[None]]], lineup: Lineup) -> None:
         """Each once its build is done and no other waits for a seat. One with a budget is left to run alone."""
@@ -223,20 +222,6 @@ def default_jobs(device: torch.device, peak_bytes: int = 0) -> int:
     if device.type == "cuda":
         limits.append(_free_bytes(device) // child_bytes(peak_bytes))
     return max(1, min(limits))
-
-
-def _recorded_ahead(tasks: list[Task], count: int) -> list[Task]:
-    """Those whose references children record from the back, while this process starts at the front.
-
-    It is only a head start. Whatever goes wrong there, this process records them again, and reports it.
-    """
-    first: dict[Path, Task] = {}
-    for task in tasks:
-        with suppress(DeclarationError):
-            check_declaration(task.kind, task.variant)
-            if not task.kind.replay:
-                first.setdefault(task.shared, task)
-    return list(first.values())[:1:-1][:count]
 
 
 def _hurt_by_lack_of_memory(outcome: Outcome) -> bool:
