@@ -115,7 +115,11 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--limit", type=float, default=1800, help="seconds; a build that is stopped is a lower bound")
     parser.add_argument("--together", action="store_true", help="on a machine with cores to spare")
+    parser.add_argument("--only", choices=("stock", "repaired"), help="one build, and no ratio")
     args = parser.parse_args()
+    if args.only:
+        cold(args.system, args.only == "repaired", args, lambda: True)
+        return
     done = threading.Event()
     with ThreadPoolExecutor(1) as beside:
         building = beside.submit(cold, args.system, False, args, lambda: done.is_set() or not args.together)
