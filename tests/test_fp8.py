@@ -211,5 +211,5 @@ def test_golden_is_the_full_precision_model_in_further_samples_of_the_noise_too(
     assert noise(drawn) > 5 * noise(full)
 
 
-def test_variants_that_quantise_alike_have_equal_steps():
-    assert fp8(aoti()).lossy.step == fp8(aoti(options=TUNED)).lossy.step != fp8(aoti(), skip=["odd"]).lossy.step
+def test_variants_that_quantise_alike_have_the_same_step():
+    assert fp8(aoti()).lossy.step is fp8(aoti(options=TUNED)).lossy.step is not fp8(aoti(), skip=["odd"]).lossy.step

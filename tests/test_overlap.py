@@ -4,6 +4,10 @@ from collections import Counter
 
 import pytest
 from projects import UNTIMED, qualify, write
+from trials import CPU, Net
+
+from torchqual.harness.declaration import Subject
+from torchqual.harness.reference import record_reference, recorded_once
 
 HELPERS = """
         def after(name):
@@ -84,15 +88,21 @@ def test_variants_share_their_eager_and_golden_results_also_in_sweeps(tmp_path):
             model.step = "rounded"
             return model
 
-        def wrong_on_one_row(model, example):
-            compiled = traced(model, example)
-            return lambda x: compiled(x) + 0.1 * (len(x) == 1)
+        def plain(model, example):
+            return traced(model, example)
 
-        LOSSY = Lossy(rounded, Bounds(relative_rms=0.01))
+        class Step:
+            def __call__(self, model):
+                return rounded(model)
+
+            def __eq__(self, other):
+                raise TypeError("as for a dataclass that holds a tensor")
+
+        RECIPE, LOSSY = inductor(backend="eager"), Lossy(Step(), Bounds(relative_rms=0.01))
 
         class Shared(Net):
-            variants = {"a": traced, "b": traced}
-            variants |= {"c": Variant(traced, lossy=LOSSY), "d": Variant(wrong_on_one_row, lossy=LOSSY)}
+            variants = {"a": RECIPE, "b": RECIPE, "c": Variant(RECIPE, lossy=LOSSY), "d": Variant(RECIPE, lossy=LOSSY)}
+            variants["own"] = Variant(plain, lossy=Lossy(Step(), LOSSY.budget))
             sweep = Sweep(sizes={"rows": [1, 5]}, axes={0: {0: "rows"}})
 
             def model(self, device):
@@ -100,11 +110,84 @@ def test_variants_share_their_eager_and_golden_results_also_in_sweeps(tmp_path):
         """,
     )
     ran = qualify(tmp_path, *UNTIMED)
-    assert ran.verdicts == {"a": "qualified", "b": "qualified", "c": "qualified", "d": "failed"}
-    assert "rows=1" in ran.result("d")["reason"]
+    assert set(ran.verdicts.values()) == {"qualified"}
     goldens = Counter((tmp_path / "log").read_text().split())
-    del goldens["1-rounded"]  # the failure is judged again on further samples
-    assert goldens == {"8-plain": 2, "8-rounded": 2, "1-plain": 1, "5-plain": 1, "5-rounded": 1}
+    assert goldens == {"8-plain": 2, "8-rounded": 4, "1-plain": 1, "5-plain": 1, "1-rounded": 2, "5-rounded": 2}
+
+
+@pytest.mark.slow
+def test_a_sweep_takes_no_reference_that_a_patch_or_another_drawn_object_made(tmp_path):
+    write(
+        tmp_path,
+        """
+        from hypothesis import strategies as st
+        from torchqual import Sweep
+
+        def activation(x):
+            return x.relu()
+
+        class Activated(nn.Linear):
+            def forward(self, x, last=nn.Identity()):
+                return last(activation(super().forward(x)) - 1)
+
+        def patching(model, example):
+            globals()["activation"] = lambda x: x.relu() + 0.1 * (len(x) == 1)
+            return traced(model, example)
+
+        def wrong(model, example):
+            compiled = traced(model, example)
+            return lambda x: compiled(x) + 0.1 * (len(x) == 1)
+
+        class Patched(Net):
+            variants = {"patching": patching, "right": inductor(backend="eager"), "wrong": wrong}
+            sweep = Sweep(sizes={"rows": [1, 5]}, axes={0: {0: "rows"}})
+
+            def model(self, device):
+                return Activated(16, 16)
+
+        class Drawn(Patched):
+            variants = {"one": inductor(backend="eager"), "other": inductor(backend="eager")}
+            sweep = Sweep(strategy=st.sampled_from([(torch.ones(2, 16), nn.LeakyReLU(slope)) for slope in (0.1, 0.5)]))
+        """,
+    )
+    verdicts = qualify(tmp_path, *UNTIMED, "--qualify-jobs=1").verdicts
+    assert [verdicts[name] for name in ("right", "one", "other", "wrong")] == [*["qualified"] * 3, "failed"]
+
+
+def test_a_reference_that_cannot_be_stored_still_serves(tmp_path):
+    path, reference = tmp_path / "reference.pt", record_reference(Subject(Net, CPU))
+    path.with_suffix(".partial").symlink_to("/dev/full")
+    assert recorded_once(path, lambda: reference) is reference
+    assert not [file for file in tmp_path.iterdir() if file.suffix != ".lock"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fixtures", "tunes"), [("compiled, benchmark", False), ("compiled", True)])
+def test_a_users_test_waits_for_all_builds_if_it_or_they_time_anything(tmp_path, fixtures, tunes):
+    write(
+        tmp_path,
+        HELPERS
+        + f"""
+        def slow(model, example):
+            from torch._inductor.runtime.benchmarking import benchmarker
+            if {tunes}:
+                benchmarker.benchmark_cpu(lambda: None, warmup=1, rep=1)
+            open("begun", "w").close()
+            time.sleep(10)
+            open("all are built", "w").close()
+            return traced(model, example)
+
+        class Quick(Net):
+            variants = {{"quick": after("begun")}}
+
+            def test_afterwards(self, {fixtures}):
+                assert os.path.exists("all are built")
+
+        class Slow(Net):
+            variants = {{"slow": slow}}
+        """,
+    )
+    assert qualify(tmp_path, *UNTIMED, "--qualify-jobs=3").status == 0
 
 
 @pytest.mark.slow

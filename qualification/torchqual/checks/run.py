@@ -19,7 +19,7 @@ from torchqual.harness.launch import Outcome
 from torchqual.harness.reference import Reference
 from torchqual.harness.schedule import Scheduler
 from torchqual.harness.task import Task
-from torchqual.harness.turns import device_lock, sharing_device, turn
+from torchqual.harness.turns import device_lock, kernels_were_timed, sharing_device, turn
 from torchqual.report.files import write_json
 from torchqual.report.record import FAILURES
 from torchqual.settings import SETTINGS, Settings
@@ -131,16 +131,18 @@ class Run:
     @contextmanager
     def running(self, item: pytest.Item) -> Iterator[None]:
         """Waits for what the test needs. That is done before it starts, so that no time limit for tests counts it."""
-        task = self._task_of(item)
+        task, fixtures = self._task_of(item), getattr(item, "fixturenames", ())
         if self.scheduler.busy:
-            if not task or item.get_closest_marker("benchmark"):
-                self.scheduler.finish()
-            elif task.wanted and not (task.folder / "build.done").exists():
+            if task and task.wanted and not (task.folder / "build.done").exists():
                 self.release()
                 self.scheduler.await_build(task)
+            timing = "benchmark" in fixtures or item.get_closest_marker("benchmark")
+            # A test keeps its turn at the device to its end, and so would starve a build that tunes.
+            if not task or timing or kernels_were_timed(device_lock(task.folder, self.device)):
+                self.scheduler.finish()
             self.scheduler.progress([], [])
         with ExitStack() as stack:
-            if task and self.scheduler.busy and "verdicts" not in getattr(item, "fixturenames", ()):
+            if task and self.scheduler.busy and "verdicts" not in fixtures:
                 stack.enter_context(sharing_device(device_lock(task.folder, self.device)))
                 stack.enter_context(turn(alone=False))
             yield

@@ -168,7 +168,10 @@ def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
         if path.exists():
             return Reference.load(path)
         if (reference := record()).golden:
-            reference.save(path)
+            try:
+                reference.save(path)
+            except (OSError, RuntimeError):  # a full disk must not cost the sweep this input
+                path.with_suffix(".partial").unlink(missing_ok=True)
         return reference
     return record()
 

@@ -78,6 +78,17 @@ def run_sweeps(
     return result
 
 
+def _may_share(candidate: Candidate, sweep: Sweep) -> bool:
+    """Whether the sweep's references may come from another variant's process, and go to one."""
+    kind, module = candidate.side.subject.kind, getattr(candidate.variant.build, "__module__", None) or ""
+    return (
+        len(kind.variants or ()) > 1
+        and module.startswith("torchqual.recipes.")  # a user's build may patch what eager calls
+        and sweep.strategy is None  # which may draw objects that no hash tells apart
+        and not kind.gradients  # which would fill the disk
+    )
+
+
 class _Sweeper:
     def __init__(
         self,
@@ -93,8 +104,7 @@ class _Sweeper:
         subject = replace(candidate.side.subject, replayed=None, autocast=autocast)
         self.candidate = replace(candidate, side=replace(candidate.side, subject=subject, direct=direct))
         self.sweep, self.watch, self.result = sweep, watch, result
-        # Gradients would fill the disk.
-        self.stored = stored if len(subject.kind.variants or ()) > 1 and not subject.kind.gradients else None
+        self.stored = stored if _may_share(candidate, sweep) else None
         self.eager = replace(subject.side(candidate.step), direct=direct)
         self.golden: Side | None = None
         self.graphs_before, self.trials = watch.graphs, 0

@@ -46,12 +46,12 @@ class Task:
 
     @property
     def reference(self) -> Path:
-        """Variants with equal lossy steps share one."""
+        """Variants with the same lossy step share one."""
         if not (lossy := check_declaration(self.kind, self.variant).lossy):
             return self.unquantised
         variants = (self.kind.variants or {}).values()
-        steps = [each.lossy.step for each in variants if isinstance(each, Variant) and each.lossy]
-        return self.shared / f"reference-{steps.index(lossy.step)}.pt"
+        steps = [id(each.lossy.step) for each in variants if isinstance(each, Variant) and each.lossy]
+        return self.shared / f"reference-{steps.index(id(lossy.step))}.pt"
 
     @cached_property
     def need(self) -> int:

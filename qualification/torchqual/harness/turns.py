@@ -27,6 +27,10 @@ def device_lock(task_folder: Path, device: torch.device) -> Path:
     return task_folder.with_name(f"{device}.lock")
 
 
+def kernels_were_timed(lock_file: Path) -> bool:
+    return lock_file.with_suffix(".timed").exists()
+
+
 @contextmanager
 def sharing_device(lock_file: Path) -> Iterator[None]:
     _shares.append(_Share(lock_file))
@@ -43,6 +47,8 @@ def turn(*, alone: bool = True) -> Iterator[None]:
         yield
         return
     share = _shares[-1]
+    if alone:
+        share.lock.with_suffix(".timed").touch()
     with ExitStack() as stack:
         deadline = time.monotonic() + share.patience
         try:

@@ -1,5 +1,6 @@
 """The `fp8` recipe: torchao's FP8 weights and dynamic FP8 activations, under any other recipe."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -56,7 +57,7 @@ def fp8(
     return Variant(
         inner,
         needs=_both(inner.needs),
-        lossy=Lossy(_Step(granularity, tuple(skip)), budget),
+        lossy=Lossy(_step(granularity, tuple(skip)), budget),
         settings={**inner.settings, "fp8": f"per {granularity}", **({"fp8_skip": list(skip)} if skip else {})},
     )
 
@@ -106,16 +107,13 @@ def quantize_fp8(model: Any, *, granularity: Granularity = "row", skip: Sequence
     return report
 
 
-@dataclass(frozen=True)
-class _Step:
-    """Compares by value, so that variants which quantise alike share their eager results."""
-
-    granularity: Granularity
-    skip: tuple[str, ...]
-
-    def __call__(self, model: Any) -> Any:
-        quantize_fp8(model, granularity=self.granularity, skip=self.skip)
+@functools.cache  # variants with the same step share their eager results
+def _step(granularity: Granularity, skip: tuple[str, ...]) -> Callable[[Any], Any]:
+    def step(model: Any) -> Any:
+        quantize_fp8(model, granularity=granularity, skip=skip)
         return model
+
+    return step
 
 
 def _obstacle(name: str, layer: Any, granularity: str, skip: Sequence[str], owners: Counter[int]) -> str | None:
