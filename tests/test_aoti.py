@@ -239,3 +239,14 @@ def test_a_package_with_a_tensor_subclass_of_the_users_is_never_reused():
     model, example = nn.Linear(4, 4, bias=False), Example((torch.ones(2, 4),))
     model.weight = nn.Parameter(Scaled(torch.ones(4, 4)), requires_grad=False)
     assert len({package_key(*export_program(model, example, None), {}, example.device) for _ in range(2)}) == 2
+
+
+def test_a_language_model_that_returns_its_cache_is_told_what_to_pass():
+    from transformers import GPT2Config, GPT2Model
+
+    model = GPT2Model(GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)).eval()
+    tokens = (torch.ones(1, 4, dtype=torch.int64),)
+    with pytest.raises(Exception, match="cannot return a DynamicCache; call the model with use_cache=False"):
+        export_program(model, Example(tokens), None)
+    program, _ = export_program(model, Example(tokens, {"use_cache": False}), None)
+    assert program.graph_signature.user_outputs

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from projects import UNTIMED, qualify, write
 from torch import nn
 from trials import CPU, Net, declare, judged, planted, said, traced
 
@@ -152,3 +153,25 @@ def test_a_wrong_member_says_how_to_mend_it(members, message):
 def test_a_variant_that_returns_no_model_says_so(build, message):
     with pytest.raises(DeclarationError, match=message):
         judged(Net, build)
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_returns_only_labels_is_told_that_replay_sees_more(tmp_path):
+    write(
+        tmp_path,
+        """
+        class Labels(Net):
+            variants = {"hidden": off_by(1e-3)}
+
+            def run(self, model, x):
+                return model(x).argmax(-1)
+
+        class Replayed(Labels):
+            variants = {"seen": off_by(1e-3)}
+            replay = True
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED)
+    assert ran.verdicts == {"hidden": "qualified", "seen": "failed"}
+    assert "`replay = True` compares" in " ".join(ran.result("hidden")["notes"])
+    assert "`replay = True` compares" not in " ".join(ran.result("seen")["notes"])

@@ -47,14 +47,22 @@ def test_timing_waits_until_every_neighbour_is_still():
     assert overlaps == [0] * 5
 
 
-def test_memory_that_a_neighbour_took_fails_nobody(tmp_path):
+@pytest.mark.parametrize(
+    "error",
+    [
+        "torch.OutOfMemoryError('no room')",
+        pytest.param("RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED')", marks=pytest.mark.slow),
+    ],
+    ids=["torch", "cublas"],
+)
+def test_memory_that_a_neighbour_took_fails_nobody(tmp_path, error):
     write(
         tmp_path,
         """
         def no_room_while_hogged():
             if os.path.exists("hogged"):
                 open(f"refused-{os.getpid()}", "w").close()
-                raise torch.OutOfMemoryError("no room")
+                raise NO_ROOM
 
         def wait_for(condition):
             while not condition():
@@ -85,7 +93,7 @@ def test_memory_that_a_neighbour_took_fails_nobody(tmp_path):
                 wait_for(lambda: os.path.exists("seen"))
                 no_room_while_hogged()
                 return super().model(device)
-        """,
+        """.replace("NO_ROOM", error),
     )
     ran = qualify(tmp_path, *UNTIMED)
     assert ran.verdicts == {"hog": "qualified", "crowded": "qualified", "greedy": "failed", "late": "qualified"}

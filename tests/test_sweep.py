@@ -1,6 +1,10 @@
+import re
+import shlex
+
 import pytest
 import torch
 from hypothesis import strategies as st
+from projects import UNTIMED, qualify, write
 from torch import nn
 from torch.export import Dim
 from trials import declare, planted, said, swept, traced
@@ -90,3 +94,28 @@ def test_a_packages_ranges_are_swept_without_a_declaration():
 def test_a_wrong_sweep_is_refused(arguments, message):
     with pytest.raises(DeclarationError, match=message):
         Sweep(**arguments)
+
+
+@pytest.mark.slow
+def test_the_printed_command_replays_a_failure(tmp_path):
+    write(
+        tmp_path,
+        """
+        from torchqual import Sweep
+
+        def wrong_when_long(model, example):
+            compiled = traced(model, example)
+            return lambda x: compiled(x) + (len(x) >= 12)
+
+        class Swept(Net):
+            variants = {"it's wrong": wrong_when_long}
+            sweep = Sweep(sizes={"rows": (1, 40)}, axes={0: {0: "rows"}})
+        """,
+    )
+    first = qualify(tmp_path, *UNTIMED)
+    printed = shlex.split(re.search(r"replay it with: (.*)", first.output)[1])
+    assert printed[0] == "pytest"
+    again = qualify(tmp_path, *printed[1:], *UNTIMED, report="again")
+    assert again.verdicts == {"it's wrong": "failed"}
+    assert "the smallest failing input is rows=12" in first.result("it's wrong")["reason"]
+    assert again.result("it's wrong")["reason"] == first.result("it's wrong")["reason"]

@@ -89,6 +89,8 @@ def main() -> int:
             print(f"{name}: {'; '.join(mistakes(record)) or 'right'}", file=sys.stderr, flush=True)
             if args.log:
                 args.log.write_text("".join(f"{json.dumps(each)}\n" for each in records))
+    if not records:
+        parser.error(f"no case that can run on {device} has {args.only!r} in its name")
     print(*table(records), sep="\n")
     return int(any(map(mistakes, records)))
 
