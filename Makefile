@@ -21,5 +21,7 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" --requirement requirements-dev.txt --editable ".[suite]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --requirement requirements-dev.txt --editable ".[suite]"
+	@# pip would do this on one core. Some packages hold files for another Python, which need not compile.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@

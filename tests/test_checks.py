@@ -78,7 +78,9 @@ def test_correct_variant_has_no_finding(build):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda model, example: torch.compile(model), inductor(), aoti()], ids=["raw", "inductor", "aoti"]
+    "build",
+    [lambda model, example: torch.compile(model), inductor(), pytest.param(aoti(), marks=pytest.mark.slow)],
+    ids=["raw", "inductor", "aoti"],
 )
 def test_real_compile_has_no_finding(build):
     found = judged(declare(lambda: Net().model("cpu").bfloat16(), lambda: [torch.randn(8, 16).bfloat16()]), build)

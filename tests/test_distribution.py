@@ -43,6 +43,7 @@ def test_so_do_two_workers(project):
     assert "checks not measured: eager_latency, compiled_latency" in ran.output
 
 
+@pytest.mark.slow
 def test_so_do_two_shards_and_a_missing_one_is_incomplete(project):
     shards = [qualify(project, *UNTIMED, f"--qualify-shard={index}/2", report=f"shard{index}") for index in (1, 2)]
     assert builds(project) == ["good", "wrong"]

@@ -148,6 +148,7 @@ def test_it_composes_with_torch_compile(any_hardware):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older CPU packages do not compile with FP8 tensors")
+@pytest.mark.slow
 def test_it_composes_with_buckets_which_share_the_fp8_weights(any_hardware):
     quantized = Net()
     quantize_fp8(quantized, granularity=GRANULARITY)

@@ -67,6 +67,7 @@ def test_a_warm_start_does_not_wait_for_the_longest_build(tmp_path):
     assert (ran.status, ran.verdicts) == (0, {"quick": "qualified", "slow": "qualified"})
 
 
+@pytest.mark.slow
 def test_variants_share_their_eager_and_golden_results_also_in_sweeps(tmp_path):
     write(
         tmp_path,

@@ -99,6 +99,7 @@ class Averaging(nn.Module):
         return self.total.add_(x).tanh()
 
 
+@pytest.mark.slow
 def test_a_reset_that_does_not_reach_a_package_fails():
     kind = declare(Averaging, reset=lambda self, model: model.total.zero_())
     assert said(judged(kind, QUICK)) == ""

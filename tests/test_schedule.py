@@ -47,12 +47,10 @@ def test_timing_waits_until_every_neighbour_is_still():
     assert overlaps == [0] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error",
-    [
-        "torch.OutOfMemoryError('no room')",
-        pytest.param("RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED')", marks=pytest.mark.slow),
-    ],
+    ["torch.OutOfMemoryError('no room')", "RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED')"],
     ids=["torch", "cublas"],
 )
 def test_memory_that_a_neighbour_took_fails_nobody(tmp_path, error):
