@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from torchqual import _torch_internals as internals
 from torchqual._torch_internals_tuning import disposable_workers
@@ -29,7 +29,7 @@ from torchqual.harness.job import Job
 from torchqual.harness.judge import Finding, Judgement
 from torchqual.harness.observe import CallRecord, Recording
 from torchqual.harness.picture import picture
-from torchqual.harness.reference import Identity, Reference, record_reference, with_replay
+from torchqual.harness.reference import Identity, Reference, Step, record_missing, record_reference, with_replay
 from torchqual.harness.timing import cache_evidence, latency_record, time_sides, timing_in_turns
 from torchqual.harness.turns import device_lock, sharing_device
 from torchqual.report.files import read_json, write_json
@@ -85,16 +85,15 @@ class Phase:
 
     def record_reference(self, subject: Subject) -> None:
         """Unless the pytest process got there first, or memory ran out, which may have cost the golden."""
-        full, lossy = Path(self.job.unquantised), self.variant.lossy
+
+        def record(step: Step, full: Reference | None) -> Reference | None:
+            reference = record_reference(subject, step, full)
+            return None if memory_errors(subject.device) else reference
+
+        step = self.variant.lossy.step if self.variant.lossy else None
         self.stage("running eager and golden")
         with suppress(Timeout), sharing_device(device_lock(self.folder, subject.device)):
-            for path, step in {full: None, Path(self.job.reference): lossy.step if lossy else None}.items():
-                with FileLock(path.with_suffix(".lock"), timeout=0):
-                    if not path.exists():
-                        reference = record_reference(subject, step, Reference.load(full) if step else None)
-                        if memory_errors(subject.device):
-                            return
-                        reference.save(path)
+            record_missing(Path(self.job.unquantised), Path(self.job.reference), step, record, timeout=0)
 
     def start(self) -> tuple[Candidate, list[Arguments], Recording, dict[str, Any]]:
         """Build the variant and make the declared calls, as a starting service would."""

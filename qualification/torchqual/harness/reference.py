@@ -91,8 +91,11 @@ class Reference:
 
     def save(self, path: Path) -> None:
         partial = path.with_suffix(".partial")
-        torch.save(self, partial)
-        partial.replace(path)
+        try:
+            torch.save(self, partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     @staticmethod
     def load(path: Path) -> "Reference":
@@ -161,6 +164,19 @@ def reference_for(eager: Side, golden: Callable[[], Side], calls: list[Arguments
     return reference
 
 
+def record_missing(
+    full: Path, own: Path, step: Step, record: Callable[[Step, Reference | None], Reference | None], timeout: float = -1
+) -> None:
+    """The full-precision reference, then the one after a variant's lossy `step`. `record` gives None to stop."""
+    for path, applied in {full: None, own: step}.items():
+        with FileLock(path.with_suffix(".lock"), timeout=timeout):
+            if not path.exists():
+                if (reference := record(applied, Reference.load(full) if applied else None)) is None:
+                    return
+                reference.save(path)
+                del reference  # before the next one is recorded
+
+
 def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
     """By whichever process comes first. One without a golden, which memory may have cost it, is not handed on."""
     # A neighbour that hangs must cost only its own variant.
@@ -168,10 +184,8 @@ def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
         if path.exists():
             return Reference.load(path)
         if (reference := record()).golden:
-            try:
+            with suppress(OSError, RuntimeError):  # a full disk must not cost the sweep this input
                 reference.save(path)
-            except (OSError, RuntimeError):  # a full disk must not cost the sweep this input
-                path.with_suffix(".partial").unlink(missing_ok=True)
         return reference
     return record()
 

@@ -1,5 +1,6 @@
 """Runs each phase of each variant once, in a child process, and keeps the outcome on disk."""
 
+import functools
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from torchqual.harness.declaration import Subject, check_declaration
 from torchqual.harness.launch import Launcher, Outcome, broken
 from torchqual.harness.lineup import Lineup, Seat
 from torchqual.harness.order import in_starting_order
-from torchqual.harness.reference import Reference, Step, record_reference, with_replay
+from torchqual.harness.reference import Reference, Step, record_missing, record_reference, with_replay
 from torchqual.harness.task import Task, child_bytes
 from torchqual.harness.turns import device_lock, sharing_device
 from torchqual.report.files import read_json, write_json
@@ -137,11 +138,8 @@ class Scheduler(Launcher):
         try:
             lossy = check_declaration(task.kind, task.variant).lossy
             with FileLock(task.shared / "lock"), own_random_state(self.device):
-                steps = {task.unquantised: None, task.reference: lossy.step if lossy else None}
-                for path, step in steps.items():
-                    with FileLock(path.with_suffix(".lock")):
-                        if not path.exists():
-                            self._record(task, step, lineup).save(path)
+                record = functools.partial(self._record, task, lineup)
+                record_missing(task.unquantised, task.reference, lossy.step if lossy else None, record)
         except DeclarationError as error:
             self._finish(task, "build", broken("incomplete", f"declaration: {error}"))
         except Exception as error:
@@ -153,9 +151,8 @@ class Scheduler(Launcher):
             self._finish(task, "build", broken("skipped", str(error)))
         release_memory()
 
-    def _record(self, task: Task, step: Step, lineup: Lineup | None) -> Reference:
+    def _record(self, task: Task, lineup: Lineup | None, step: Step, full: Reference | None) -> Reference:
         """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
-        full = Reference.load(task.unquantised) if step else None
         with sharing_device(device_lock(task.folder, self.device)):
             if lineup and lineup.busy:
                 before = memory_errors(self.device)
