@@ -155,6 +155,37 @@ def test_a_sweep_takes_no_reference_that_a_patch_or_another_drawn_object_made(tm
     assert [verdicts[name] for name in ("right", "one", "other", "wrong")] == [*["qualified"] * 3, "failed"]
 
 
+@pytest.mark.slow
+def test_a_sweep_on_shared_references_still_finds_a_fault(tmp_path):
+    write(
+        tmp_path,
+        HELPERS
+        + """
+        from torchqual import Sweep
+
+        def wrong_on_five_rows(graph, inputs):
+            return lambda *args: [each + 0.1 * (len(each) == 5) for each in graph(*args)]
+
+        class Counted(nn.Linear):
+            def forward(self, x):
+                if x.dtype == torch.float64:
+                    log(len(x))
+                return super().forward(x)
+
+        class Shared(Net):
+            variants = {"right": inductor(backend="eager"), "wrong": inductor(backend=wrong_on_five_rows)}
+            sweep = Sweep(sizes={"rows": [1, 5]}, axes={0: {0: "rows"}})
+
+            def model(self, device):
+                return Counted(16, 16)
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED, "--qualify-jobs=1")
+    assert ran.verdicts == {"right": "qualified", "wrong": "failed"}
+    assert "the smallest failing input is rows=5" in ran.result("wrong")["reason"]
+    assert (tmp_path / "log").read_text().split().count("1") == 1
+
+
 def test_a_reference_that_cannot_be_stored_still_serves(tmp_path):
     path, reference = tmp_path / "reference.pt", record_reference(Subject(Net, CPU))
     path.with_suffix(".partial").symlink_to("/dev/full")
