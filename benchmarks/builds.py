@@ -109,16 +109,27 @@ def qualifying(args: argparse.Namespace) -> float:
         return time.perf_counter() - started
 
 
+def overhead(script: dict[str, float], args: argparse.Namespace) -> None:
+    print(f"the stand-in takes {script['stand-in'] / script['bare']:.3f}× the bare compiled call", flush=True)
+    print(f"a script takes {script['script_s']:.0f} s", flush=True)
+    seconds = qualifying(args)
+    print(f"qualifying takes {seconds:.0f} s, {seconds / script['script_s']:.2f}× a script", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("system", choices=list(SYSTEMS))
     parser.add_argument("--device")
     parser.add_argument("--limit", type=float, default=1800, help="seconds; a build that is stopped is a lower bound")
     parser.add_argument("--together", action="store_true", help="on a machine with cores to spare")
-    parser.add_argument("--only", choices=("stock", "repaired"), help="one build, and no ratio")
+    parser.add_argument("--only", choices=("stock", "repaired", "overhead"), help="leave out the other builds")
     args = parser.parse_args()
+    if args.only == "overhead" and args.system != "decoder":
+        parser.error("the overhead is measured on the decoder")
     if args.only:
-        cold(args.system, args.only == "repaired", args, lambda: True)
+        result = cold(args.system, args.only != "stock", args, lambda: True)
+        if args.only == "overhead" and "bare" in result:
+            overhead(result, args)
         return
     done = threading.Event()
     with ThreadPoolExecutor(1) as beside:
@@ -128,9 +139,7 @@ def main() -> None:
                 building.result()
             ours = cold(args.system, True, args, lambda: True)
             if "bare" in ours:
-                print(f"the stand-in takes {ours['stand-in'] / ours['bare']:.3f}× the bare compiled call", flush=True)
-                seconds = qualifying(args)
-                print(f"qualifying takes {seconds:.0f} s, {seconds / ours['script_s']:.2f}× a script", flush=True)
+                overhead(ours, args)
         finally:
             done.set()
     stock = building.result()

@@ -1,6 +1,8 @@
 """Children side by side: shared memory, and quiet for timing."""
 
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -168,3 +170,48 @@ def test_a_retried_warm_start_is_a_first_one_again_and_wrong_declarations_stop_n
     ran = qualify(tmp_path, "-k", "not latency", "--qualify-cache=gate")
     assert ran.verdicts == {"retuning": "failed", "good": "qualified", "builtin": "incomplete", "carried": "incomplete"}
     assert "re-tuned" in ran.result("retuning")["reason"]
+
+
+def test_a_child_competes_for_cores_in_its_parents_session_but_has_no_terminal(tmp_path):
+    (tmp_path / "prompting.py").write_text("import os; print(os.getsid(0), os.getpgid(0)); open('/dev/tty').read()")
+    parent = """if True:
+        import os, pathlib
+        from torchqual.core.process import run_module
+
+        os.login_tty(os.openpty()[1])
+        open("/dev/tty").close()
+        fault = run_module("prompting", pathlib.Path(), pathlib.Path("log"), timeout=30)
+        pathlib.Path("fault").write_text(fault)
+    """
+    with subprocess.Popen([sys.executable, "-c", parent], cwd=tmp_path) as process:
+        assert process.wait(60) == 0
+    log = (tmp_path / "log").read_text()
+    session, group = map(int, log.split()[:2])
+    assert session == process.pid != group
+    assert (tmp_path / "fault").read_text() == "exited with status 1"
+    assert "No such device or address: '/dev/tty'" in log
+
+
+@pytest.mark.slow
+def test_the_workers_of_a_shorter_build_yield_to_those_of_a_longer_one(tmp_path):
+    write(
+        tmp_path,
+        """
+        def noting(name, **settings):
+            def build(model, example):
+                from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+                workers = os.getpriority(os.PRIO_PROCESS, SubprocPool(1).process.pid)
+                with open(name, "w") as file:
+                    print(os.nice(0), workers, file=file)
+                return traced(model, example)
+
+            return Variant(build, settings=settings)
+
+        class Mixed(Net):
+            variants = {"short": noting("short"), "long": noting("long", max_autotune=True)}
+        """,
+    )
+    assert qualify(tmp_path, *UNTIMED).status == 0
+    for name, more in (("long", 10), ("short", 16)):
+        assert (tmp_path / name).read_text() == f"{os.nice(0)} {min(19, os.nice(0) + more)}\n"

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -38,6 +39,14 @@ def _exists_outside(folder: Path, text: str) -> bool:
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
+
+
+def _remove_work(work: Path) -> None:
+    """Folder by folder, side by side: each tuned variant's cache holds thousands of files."""
+    with ThreadPoolExecutor() as threads:
+        for folder in work.glob("*"):
+            threads.submit(shutil.rmtree, folder, ignore_errors=True)
+    shutil.rmtree(work, ignore_errors=True)
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -75,7 +84,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[SETTINGS] = settings = Settings.read(config)
     if settings.worker is None:
-        config.add_cleanup(lambda: shutil.rmtree(settings.work, ignore_errors=True))
+        config.add_cleanup(lambda: _remove_work(settings.work))
         # pytest-benchmark, which comes with us, makes this folder in every run.
         if not (storage := Path(".benchmarks").absolute()).exists():
             config.add_cleanup(lambda: _remove_if_empty(storage))

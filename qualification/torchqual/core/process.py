@@ -49,7 +49,7 @@ def run_module(
             stderr=output,
             env=variables,
             cwd=cwd,
-            start_new_session=True,
+            process_group=0,  # not a session: Linux would give each an equal share of the cores, however nice it is
         )
     spent, last = 0.0, time.monotonic()
     try:

@@ -4,10 +4,12 @@ A process of its own, so that it acts even when the command is stuck in native c
 """
 
 import ctypes
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import termios
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +24,9 @@ def main(parent: int, command: list[str]) -> int:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with suppress(OSError):  # when memory runs out, the kernel is to end one of these, not the process that waits
         Path("/proc/self/oom_score_adj").write_text("500")
+    # Leave the terminal, so that a prompt for a password fails at once, and does not stop the command for good.
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     child = subprocess.Popen(command)

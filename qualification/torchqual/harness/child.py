@@ -39,6 +39,8 @@ ARTIFACTS = "cache-artifacts.bin"
 """Not named after its phase, whose files a retry removes."""
 WORKERS_NICENESS = 10
 """Side by side, builds have many times more workers than cores, which would starve the one that is timing kernels."""
+SLACK_NICENESS = 3
+"""Halves a share of the cores. A longer build's last, serial steps then fall beside the others' compiling."""
 
 
 class Phase:
@@ -71,7 +73,7 @@ class Phase:
         with (
             aligned_random(self.reference),
             timing_in_turns(device_lock(self.folder, device)),
-            disposable_workers(WORKERS_NICENESS),
+            disposable_workers(WORKERS_NICENESS + SLACK_NICENESS * job.slack),
         ):
             if job.phase == "build":
                 with self.watch.active():

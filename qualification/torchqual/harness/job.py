@@ -37,6 +37,7 @@ class Job:
     sweep: bool = False
     timed: bool = False
     latency: bool = False
+    slack: int = 0
 
     def save(self) -> Path:
         path = Path(self.folder, f"{self.phase}.job")

@@ -60,6 +60,7 @@ class Launcher:
             sweep=task.sweep,
             timed=task.timed,
             latency=task.latency,
+            slack=task.slack,
         )
         label, started = f"{task.label} {phase}", time.monotonic()
         seat.describe = lambda: f"{label}: {_stage(job)}, {time.monotonic() - started:.0f} s"

@@ -13,10 +13,15 @@ from torchqual.harness.declaration import check_declaration
 from torchqual.harness.lineup import Lineup, Seat
 from torchqual.harness.task import Task
 
+MOST_SLACK = 2
+"""Slack costs a build cores, and torch drops the candidates for which it has waited five minutes."""
+
 
 def in_starting_order(tasks: list[Task], lineup: Lineup, record: Callable[[Task, Seat], None]) -> Iterator[Task]:
     """Longest first, or where each gets a seat at once, as their references arrive."""
     waiting = sorted(tasks, key=lambda task: -task.expected_length)
+    for task in waiting:
+        task.slack = min(MOST_SLACK, waiting[0].expected_length - task.expected_length)
     classes, children = _one_of_each_class(waiting), max(0, lineup.jobs // 2 - 1)
     if len(tasks) > lineup.jobs or not 2 < len(classes) <= children + 1:
         # Children record from the back, while the caller starts at the front.

@@ -39,6 +39,8 @@ class Task:
     """Whether a test will ask for the warm start."""
     carried: tuple[str, ...] = ()
     """The carried caches that a test will ask for."""
+    slack: int = 0
+    """How much shorter it is expected to be than the longest task of its run."""
 
     @property
     def unquantised(self) -> Path:
@@ -60,10 +62,13 @@ class Task:
 
     @property
     def expected_length(self) -> int:
-        """Autotuning takes longest, and then packages, which also compile a C++ wrapper each."""
+        """Autotuning takes longest, and then packages, which also compile a C++ wrapper each.
+
+        A carried cache adds a start after the build.
+        """
         with suppress(DeclarationError):
             settings = repr(check_declaration(self.kind, self.variant).settings)
-            return sum(cost for word, cost in BUILD_COSTS.items() if word in settings)
+            return sum(cost for word, cost in BUILD_COSTS.items() if word in settings) + len(self.carried)
         return 0
 
     @property
