@@ -1,7 +1,8 @@
 """Cold builds with and without the recipes' repairs, and what qualifying costs over a bare script.
 
 Every figure comes from a fresh process with empty caches, one at a time. With `--together` the stock build, which
-mostly keeps one core busy, runs beside the others, and times its calls once they are done.
+mostly keeps one core busy, runs beside the others, and times its calls once they are done. With `--only overhead`,
+it is the script and the qualification that run together.
 """
 
 import argparse
@@ -109,10 +110,10 @@ def qualifying(args: argparse.Namespace) -> float:
         return time.perf_counter() - started
 
 
-def overhead(script: dict[str, float], args: argparse.Namespace) -> None:
+def overhead(script: dict[str, float], qualify: Callable[[], float]) -> None:
     print(f"the stand-in takes {script['stand-in'] / script['bare']:.3f}× the bare compiled call", flush=True)
     print(f"a script takes {script['script_s']:.0f} s", flush=True)
-    seconds = qualifying(args)
+    seconds = qualify()
     print(f"qualifying takes {seconds:.0f} s, {seconds / script['script_s']:.2f}× a script", flush=True)
 
 
@@ -126,10 +127,17 @@ def main() -> None:
     args = parser.parse_args()
     if args.only == "overhead" and args.system != "decoder":
         parser.error("the overhead is measured on the decoder")
+    if args.only == "overhead":
+        with ThreadPoolExecutor(1) as beside:
+            running = beside.submit(qualifying, args)
+            if not args.together:
+                running.result()
+            script = cold(args.system, True, args, running.done)
+        if "bare" in script:
+            overhead(script, running.result)
+        return
     if args.only:
-        result = cold(args.system, args.only != "stock", args, lambda: True)
-        if args.only == "overhead" and "bare" in result:
-            overhead(result, args)
+        cold(args.system, args.only == "repaired", args, lambda: True)
         return
     done = threading.Event()
     with ThreadPoolExecutor(1) as beside:
@@ -139,7 +147,7 @@ def main() -> None:
                 building.result()
             ours = cold(args.system, True, args, lambda: True)
             if "bare" in ours:
-                overhead(ours, args)
+                overhead(ours, lambda: qualifying(args))
         finally:
             done.set()
     stock = building.result()
