@@ -1,11 +1,13 @@
 """Collection, verdicts and exit codes, in real pytest runs."""
 
 import json
+import subprocess
 
 import pytest
 import torch
 from projects import UNTIMED, qualify, write
 
+from torchqual.harness.environment import describe_environment
 from torchqual.report.files import read_report
 
 SUITE = """
@@ -190,3 +192,23 @@ def test_a_wrong_option_is_a_usage_error(pytester, option, message):
     result = pytester.runpytest(option)
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert message in result.stderr.str()
+
+
+def test_replacing_a_committed_report_is_no_uncommitted_change_but_editing_code_is(tmp_path):
+    project = tmp_path / "project"
+    (project / "report").mkdir(parents=True)
+    write(project, "class Small(Net):\n    variants = {'good': traced}")
+    for name in ("qualification.json", "qualification.html", "notes.txt"):
+        (project / "report" / name).write_text("earlier")
+    for command in ("init", "add .", "commit -m first"):
+        subprocess.run(["git", "-c", "user.name=test", "-c", "user.email=", *command.split()], cwd=project, check=True)
+
+    def changed(report):
+        return describe_environment(torch.device("cpu"), project, report)["uncommitted_changes"]
+
+    facts = qualify(project, *UNTIMED).report["runs"][0]["environment"]
+    assert facts["commit"]
+    assert not facts["uncommitted_changes"]
+    assert changed(tmp_path / "outside")
+    (project / "report/notes.txt").write_text("edited")
+    assert changed(project / "report")

@@ -86,7 +86,7 @@ class Run:
                 if marker := _timing_marker(item):
                     timing = {"timer": self._now, "group": node.name}
                     item.add_marker(pytest.mark.benchmark(**{**marker.kwargs, **timing}), append=False)
-        self.environment = describe_environment(self.device, self.config.rootpath)
+        self.environment = describe_environment(self.device, self.config.rootpath, self.settings.report)
         plan = {"device": str(self.device), "environment": self.environment, "options": self.options}
         write_json(self.settings.work / "plan.json", plan | {"entries": list(self.entries.values())})
 

@@ -40,7 +40,7 @@ def child_environment(device: torch.device, scratch: Path) -> dict[str, str]:
     return wanted
 
 
-def describe_environment(device: torch.device, root: Path) -> dict[str, Any]:
+def describe_environment(device: torch.device, root: Path, report: Path | None = None) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     commit = _output(["git", "rev-parse", "HEAD"], root)
     driver = _output(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], root) if on_gpu else None
@@ -54,8 +54,18 @@ def describe_environment(device: torch.device, root: Path) -> dict[str, Any]:
         "python": platform.python_version(),
         "torchqual": torchqual.__version__,
         "commit": commit,
-        "uncommitted_changes": bool(commit and _output(["git", "status", "--porcelain", "--untracked-files=no"], root)),
+        "uncommitted_changes": bool(commit) and _has_changes(root, report),
     }
+
+
+def _has_changes(root: Path, report: Path | None) -> bool:
+    """A report that is kept in git does not count: this very run has begun to replace it."""
+    top = _output(["git", "rev-parse", "--show-toplevel"], root)
+    paths = [":/"]
+    if top and report and report.resolve().is_relative_to(top):
+        folder = report.resolve().relative_to(top)
+        paths += [f":(top,exclude,literal){folder / f'qualification.{suffix}'}" for suffix in ("json", "html")]
+    return bool(_output(["git", "status", "--porcelain", "--untracked-files=no", "--", *paths], root))
 
 
 def _processor() -> str:
