@@ -1,6 +1,8 @@
 """The views of one run: the page in a real browser, the job summary, annotations and JUnit."""
 
 import copy
+import json
+import lzma
 import os
 import shutil
 from xml.etree import ElementTree
@@ -157,3 +159,13 @@ def test_the_committed_gpu_run_opens_whole(pytestconfig):
     assert (report["verdict"], report["device"]) == ("qualified", "cuda")
     for system in ("Matting", "VAE", "Transformer", "Regions", "Decision"):
         assert any(system in result["model"] and "latency" in result for result in report["results"])
+
+
+def test_a_stored_report_of_format_1_opens_whole(pytestconfig, tmp_path):
+    stored = lzma.decompress((pytestconfig.rootpath / "tests/stored/format-1.json.xz").read_bytes())
+    (tmp_path / "qualification.json").write_bytes(stored)
+    report = read_report(tmp_path)
+    assert report == json.loads(stored)
+    page = render(report)
+    assert len(report["results"]) == 12
+    assert all(result["model"] in page for result in report["results"])
