@@ -110,10 +110,9 @@ def qualifying(args: argparse.Namespace) -> float:
         return time.perf_counter() - started
 
 
-def overhead(script: dict[str, float], qualify: Callable[[], float]) -> None:
+def overhead(script: dict[str, float], seconds: float) -> None:
     print(f"the stand-in takes {script['stand-in'] / script['bare']:.3f}× the bare compiled call", flush=True)
     print(f"a script takes {script['script_s']:.0f} s", flush=True)
-    seconds = qualify()
     print(f"qualifying takes {seconds:.0f} s, {seconds / script['script_s']:.2f}× a script", flush=True)
 
 
@@ -134,7 +133,7 @@ def main() -> None:
                 running.result()
             script = cold(args.system, True, args, running.done)
         if "bare" in script:
-            overhead(script, running.result)
+            overhead(script, running.result())
         return
     if args.only:
         cold(args.system, args.only == "repaired", args, lambda: True)
@@ -147,7 +146,7 @@ def main() -> None:
                 building.result()
             ours = cold(args.system, True, args, lambda: True)
             if "bare" in ours:
-                overhead(ours, lambda: qualifying(args))
+                overhead(ours, qualifying(args))
         finally:
             done.set()
     stock = building.result()
