@@ -194,7 +194,7 @@ def test_a_wrong_option_is_a_usage_error(pytester, option, message):
     assert message in result.stderr.str()
 
 
-def test_replacing_a_committed_report_is_no_uncommitted_change_but_editing_code_is(tmp_path):
+def test_replacing_a_committed_report_is_no_uncommitted_change_but_editing_another_file_is(tmp_path):
     project = tmp_path / "project"
     (project / "report").mkdir(parents=True)
     write(project, "class Small(Net):\n    variants = {'good': traced}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torchqual
 from torchqual.report import baseline, github, record, terminal
-from torchqual.report.files import ReportError, read_report, write_report
+from torchqual.report.files import PAGE, ReportError, read_report, write_report
 from torchqual.scaffold import RECIPES, ScaffoldError, declaration_source
 
 
@@ -117,7 +117,7 @@ def _report(args: argparse.Namespace, _: list[str]) -> int:
     print(
         f"torchqual: {merged['verdict']}",
         *terminal.summary(merged),
-        f"report: {args.output / 'qualification.html'}",
+        f"report: {args.output / PAGE}",
         sep="\n",
     )
     return 0 if merged["verdict"] == "qualified" else 1

@@ -83,12 +83,13 @@ class Recorder:
         if self.report is None:
             return
         from torchqual.report import github, terminal
+        from torchqual.report.files import PAGE
 
         passed = self.report["verdict"] == "qualified"
         terminalreporter.section(f"torchqual: {self.report['verdict']}", green=passed, red=not passed, bold=True)
         for line in terminal.summary(self.report):
             terminalreporter.line(line)
-        terminalreporter.line(f"report: {self.settings.report / 'qualification.html'}")
+        terminalreporter.line(f"report: {self.settings.report / PAGE}")
         if os.environ.get("GITHUB_ACTIONS") == "true":
             for line in github.annotations(self.report):
                 terminalreporter.line(line)

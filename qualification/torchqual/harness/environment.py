@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import torchqual
+from torchqual.report.files import PAGE, RECORD
 
 
 def resolve_device(requested: str | None, worker: int | None = None) -> torch.device:
@@ -64,7 +65,7 @@ def _has_changes(root: Path, report: Path | None) -> bool:
     paths = [":/"]
     if top and report and report.resolve().is_relative_to(top):
         folder = report.resolve().relative_to(top)
-        paths += [f":(top,exclude,literal){folder / f'qualification.{suffix}'}" for suffix in ("json", "html")]
+        paths += [f":(top,exclude,literal){folder / name}" for name in (RECORD, PAGE)]
     return bool(_output(["git", "status", "--porcelain", "--untracked-files=no", "--", *paths], root))
 
 

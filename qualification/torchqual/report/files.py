@@ -9,6 +9,8 @@ from typing import Any
 
 FORMAT = 1
 MOST_BYTES = 2**28
+RECORD = "qualification.json"
+PAGE = "qualification.html"
 
 
 class ReportError(ValueError):
@@ -36,9 +38,9 @@ def read_json(path: Path) -> Any:
 def write_report(folder: Path, report: dict[str, Any]) -> None:
     from torchqual.report.html import render
 
-    page = folder / "qualification.html"
+    page = folder / PAGE
     page.unlink(missing_ok=True)  # so that an earlier run's page never sits beside this run's JSON
-    write_json(folder / "qualification.json", report)
+    write_json(folder / RECORD, report)
     write_text(page, render(report))
 
 
@@ -47,7 +49,7 @@ def read_report(path: Path) -> dict[str, Any]:
     from jsonschema import Draft202012Validator
     from jsonschema.exceptions import best_match
 
-    path = path / "qualification.json" if path.is_dir() else path
+    path = path / RECORD if path.is_dir() else path
     try:
         if path.stat().st_size > MOST_BYTES:
             raise ReportError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, so it is not a torchqual report")
