@@ -15,6 +15,7 @@ from torchqual.core.runtime import release_memory
 from torchqual.harness.candidate import Candidate, aligned_random
 from torchqual.harness.declaration import Side, check_declaration
 from torchqual.harness.environment import describe_environment, resolve_device
+from torchqual.harness.freshness import never_stale
 from torchqual.harness.launch import Outcome
 from torchqual.harness.reference import Reference
 from torchqual.harness.schedule import Scheduler
@@ -179,7 +180,7 @@ class Run:
             example = subject.example(task.folder)
             return Candidate.build(subject.side(), check_declaration(task.kind, task.variant), example).side
 
-        with pytest.MonkeyPatch.context() as patch, aligned_random(reference):
+        with pytest.MonkeyPatch.context() as patch, aligned_random(reference), never_stale(began_empty=task.timed):
             for variable, value in self.scheduler.environment(task).items():
                 patch.setenv(variable, value)
             yield self._keep(item, "compiled", task.label, build)

@@ -25,6 +25,7 @@ from torchqual.harness import restart
 from torchqual.harness.candidate import Candidate, aligned_random
 from torchqual.harness.declaration import Arguments, Subject, check_declaration
 from torchqual.harness.evidence import Watch
+from torchqual.harness.freshness import never_stale
 from torchqual.harness.job import Job
 from torchqual.harness.judge import Finding, Judgement
 from torchqual.harness.observe import CallRecord, Recording
@@ -50,6 +51,7 @@ class Phase:
         self.notes: list[str] = []
         self.record: dict[str, Any] = {}
         self.watch = Watch()
+        self.passed_over: set[str] = set()
 
     def stage(self, text: str) -> None:
         self.job.file("stage").write_text(text)
@@ -74,6 +76,7 @@ class Phase:
             aligned_random(self.reference),
             timing_in_turns(device_lock(self.folder, device)),
             disposable_workers(WORKERS_NICENESS + SLACK_NICENESS * job.slack),
+            never_stale(began_empty=job.timed or job.phase != "build") as self.passed_over,
         ):
             if job.phase == "build":
                 with self.watch.active():
@@ -186,6 +189,11 @@ class Phase:
         if self.reference.random:
             notes.append(
                 "the model draws random numbers, so it was compiled with fallback_random=True to follow eager's streams"
+            )
+        if self.passed_over:
+            notes.append(
+                f"the graph was traced again, since torch's caches would not see a change to the code of "
+                f"{', '.join(sorted(self.passed_over))}"
             )
         if caches["packages_built"] and not list(self.folder.glob("package-*")):
             notes.append(

@@ -13,6 +13,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from importlib import metadata
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -24,6 +25,7 @@ from torch.export import ExportedProgram
 
 import torchqual
 from torchqual import _torch_internals as internals
+from torchqual import _torch_internals_caches as caches
 from torchqual._torch_internals import pytree
 from torchqual.core.hashing import hash_file, hash_text, hash_tree
 from torchqual.core.runtime import read_settings
@@ -37,7 +39,6 @@ from torchqual.recipes.variant import Example, Variant
 from torchqual.recipes.weights import hollow_copy, release_weights
 
 StrPath = str | os.PathLike[str]
-TORCH_OPERATORS = {"aten", "prims", "higher_order", "export"}
 
 TUNED: Mapping[str, Any] = MappingProxyType(
     {
@@ -178,10 +179,8 @@ class _Exported(nn.Module):
         def forward(*args: Any, **kwargs: Any) -> Any:
             with torch.autocast(example.device.type, example.autocast) if example.autocast else nullcontext():
                 result = method(*args, **kwargs)
-            if caches := [
-                type(leaf).__name__ for leaf in pytree.tree_leaves(result) if hasattr(leaf, "get_seq_length")
-            ]:
-                raise TypeError(f"a package cannot return a {caches[0]}; call the model with use_cache=False")
+            if held := [type(leaf).__name__ for leaf in pytree.tree_leaves(result) if hasattr(leaf, "get_seq_length")]:
+                raise TypeError(f"a package cannot return a {held[0]}; call the model with use_cache=False")
             kinds.update(_register_dataclasses(result))
             return result
 
@@ -205,12 +204,11 @@ def package_key(
 ) -> str:
     graphs = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     operators = [node.target for graph in graphs for node in graph.graph.nodes]
-    # The source of a user's own kernel is not in the graph, so a change to it could not be seen.
-    libraries = {getattr(operator, "namespace", "aten") for operator in operators} - TORCH_OPERATORS
-    # Nor is that of a tensor subclass.
-    weights = [each for each in {**program.state_dict, **program.constants}.values() if isinstance(each, Tensor)]
-    given = [each for each in pytree.tree_leaves(program.example_inputs) if isinstance(each, Tensor)]
-    libraries |= {type(each).__module__.split(".")[0] for each in weights + given} - {"torch"}
+    # Not in the graph, so that a change to it could not be seen: the source of a user's own kernel, of a tensor
+    # subclass, and of what was added to Inductor.
+    libraries = {library for operator in operators if (library := caches.library_of(operator))}
+    libraries |= caches.tensor_libraries([program.state_dict, program.constants, program.example_inputs])
+    libraries |= caches.overriding_libraries()
     opaque = libraries - {"torchao"} or any("triton" in str(operator) for operator in operators)
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     facts = [
@@ -224,6 +222,7 @@ def package_key(
         internals.inductor_fingerprint(options),
         read_settings(),
         (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()),
+        [found.version for found in metadata.distributions(name="triton")][:1],
         torchqual.__version__,
         uuid.uuid4() if opaque else _torchao_source() if libraries else None,
     ]
