@@ -215,3 +215,29 @@ def test_the_workers_of_a_shorter_build_yield_to_those_of_a_longer_one(tmp_path)
     assert qualify(tmp_path, *UNTIMED).status == 0
     for name, more in (("long", 10), ("short", 16)):
         assert (tmp_path / name).read_text() == f"{os.nice(0)} {min(19, os.nice(0) + more)}\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11, 9), reason="torch compiles no candidate ahead on this Python")
+def test_a_candidate_that_torch_gave_up_waiting_for_gets_a_note(tmp_path):
+    write(
+        tmp_path,
+        """
+        from torch._inductor import config
+
+        config.freezing = True  # or a CPU has no candidate to compile
+
+        def tuned(seconds):
+            return inductor(options={"max_autotune": True, "precompilation_timeout_seconds": seconds})
+
+        class Product(Net):
+            variants = {"hasty": tuned(1), "patient": tuned(600)}
+
+            def model(self, device):
+                return nn.Linear(16, 16).eval()
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED, "--qualify-cache=gate", "--qualify-jobs=1")
+    assert ran.verdicts == {"hasty": "qualified", "patient": "qualified"}
+    noted = {name for name in ran.verdicts if any("max-autotune dropped" in note for note in ran.result(name)["notes"])}
+    assert noted == {"hasty"}

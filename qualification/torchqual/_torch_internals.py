@@ -274,6 +274,11 @@ def watch_cache_bypasses(heard: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
+def watch_dropped_candidates(heard: Callable[[str], None]) -> Any:
+    """A context that reports each max-autotune candidate that torch gave up waiting for."""
+    return _listen("torch._inductor.select_algorithm", logging.WARNING, "as failed due to timeout", heard)
+
+
 @contextmanager
 def watch_kernel_timing(around: Callable[[Call], Call]) -> Iterator[None]:
     """Wrap everything through which Inductor times a kernel. The calls nest."""

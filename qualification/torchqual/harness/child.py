@@ -52,6 +52,7 @@ class Phase:
         self.record: dict[str, Any] = {}
         self.watch = Watch()
         self.passed_over: set[str] = set()
+        self.dropped: list[str] = []
 
     def stage(self, text: str) -> None:
         self.job.file("stage").write_text(text)
@@ -79,7 +80,7 @@ class Phase:
             never_stale(began_empty=job.timed or job.phase != "build") as self.passed_over,
         ):
             if job.phase == "build":
-                with self.watch.active():
+                with self.watch.active(), internals.watch_dropped_candidates(self.dropped.append):
                     self.build()
             elif job.phase == "diagnose":
                 from torchqual.harness.diagnose import diagnose
@@ -189,6 +190,12 @@ class Phase:
         if self.reference.random:
             notes.append(
                 "the model draws random numbers, so it was compiled with fallback_random=True to follow eager's streams"
+            )
+        if self.dropped:
+            notes.append(
+                f"max-autotune dropped {len(self.dropped)} of its candidates, which took too long to compile, so "
+                "another build may choose other kernels; lower --qualify-jobs, or raise "
+                "TORCHINDUCTOR_PRECOMPILATION_TIMEOUT_SECONDS"
             )
         if self.passed_over:
             notes.append(
