@@ -67,7 +67,8 @@ def write(folder, source):
 
 
 def command(*args):
-    return [sys.executable, "-m", "pytest", "--qualify-device=cpu", "--qualify-jobs=2", *map(str, args)]
+    plugin = "-ptorchqual.plugin"  # a checkout that is only on PYTHONPATH has no entry point
+    return [sys.executable, "-m", "pytest", plugin, "--qualify-device=cpu", "--qualify-jobs=2", *map(str, args)]
 
 
 def qualify(folder, *args, report="report", env=None):
