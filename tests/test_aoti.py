@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from subclass_toy import Scaled
 from torch import nn
 from torch.export import Dim
 
@@ -217,25 +218,6 @@ assert not started, started
 
 
 def test_a_package_with_a_tensor_subclass_of_the_users_is_never_reused():
-    class Scaled(torch.Tensor):
-        def __new__(cls, inner):
-            return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
-
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __tensor_flatten__(self):
-            return ["inner"], None
-
-        @classmethod
-        def __tensor_unflatten__(cls, tensors, *_):
-            return cls(tensors["inner"])
-
-        @classmethod
-        def __torch_dispatch__(cls, func, types, args, kwargs=None):
-            result = func(*(each.inner if isinstance(each, cls) else each for each in args), **(kwargs or {}))
-            return 2 * result if func is torch.ops.aten.mm.default else cls(result)
-
     model, example = nn.Linear(4, 4, bias=False), Example((torch.ones(2, 4),))
     model.weight = nn.Parameter(Scaled(torch.ones(4, 4)), requires_grad=False)
     assert len({package_key(*export_program(model, example, None), {}, example.device) for _ in range(2)}) == 2

@@ -1,10 +1,12 @@
 """A warm cache is never served stale: real builds before and after a change, on one folder."""
 
+import inspect
 import os
 
 import pytest
 import torch
 from projects import UNTIMED, qualify, write
+from subclass_toy import Scaled
 from torch import nn
 
 from torchqual import Example
@@ -32,28 +34,7 @@ library = torch.library.Library("mine", "FRAGMENT")
 library.define("composite(Tensor x) -> Tensor")
 library.impl("composite", lambda x: FACTOR * x, "CompositeImplicitAutograd")
 
-class Scaled(torch.Tensor):
-    def __new__(cls, inner):
-        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
-
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __repr__(self):  # torch 2.11 prints it while tracing
-        return "Scaled"
-
-    def __tensor_flatten__(self):
-        return ["inner"], None
-
-    @classmethod
-    def __tensor_unflatten__(cls, tensors, *_):
-        return cls(tensors["inner"])
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args, kwargs=None):
-        result = func(*(each.inner if isinstance(each, cls) else each for each in args), **(kwargs or {}))
-        return FACTOR * result if func is torch.ops.aten.mm.default else cls(result)
-
+SUBCLASS
 WEIGHT = Scaled(torch.eye(8))
 
 def decomposed(model, example):
@@ -94,7 +75,7 @@ class Fake(Case):
 
 class Decomposed(Case):
     variants, function = {"decomposed": decomposed}, torch.cosh
-"""
+""".replace("SUBCLASS", inspect.getsource(Scaled))
 
 
 def gate(folder, factor, *options):

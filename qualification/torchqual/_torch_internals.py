@@ -132,16 +132,20 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def nodes_of(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """Those of its subgraphs too."""
+    return [node for each in graph.modules() if isinstance(each, torch.fx.GraphModule) for node in each.graph.nodes]
+
+
 def written_storages(program: Any) -> set[int]:
     """The `storage_key` of everything that an exported program changes in place."""
     written = set()
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if hasattr(module, "graph") else ():
-            for index, parameter in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
-                if parameter.alias_info and parameter.alias_info.is_write:
-                    given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name)
-                    values = [source.meta.get("val") for source in pytree.tree_leaves(given) if source is not None]
-                    written |= {storage_key(value) for value in values if isinstance(value, torch.Tensor)}
+    for node in nodes_of(program.graph_module):
+        for index, parameter in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name)
+                values = [source.meta.get("val") for source in pytree.tree_leaves(given) if source is not None]
+                written |= {storage_key(value) for value in values if isinstance(value, torch.Tensor)}
     return written
 
 

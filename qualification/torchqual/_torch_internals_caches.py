@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
-import torch.utils._pytree as pytree
 from torch.fx import GraphModule, Node
+
+from torchqual._torch_internals import nodes_of, pytree
 
 TORCH_OPERATORS = {"aten", "prims", "higher_order", "export", "inductor", "_c10d_functional", "fsdp", "profiler"}
 
@@ -41,7 +42,7 @@ def custom_calls(graph: GraphModule) -> list[tuple[Any, Node]]:
     """The operators from outside torch, each with the node that calls it or hands it to a higher-order one."""
     return [
         (operator, node)
-        for node in _nodes(graph)
+        for node in nodes_of(graph)
         for operator in (node.target, *node.args[:1])
         if library_of(operator) is not None
     ]
@@ -69,7 +70,7 @@ def promises_of(operator: Any, node: Node) -> str:
 
 def subclass_libraries(graph: GraphModule) -> set[str]:
     """Of the tensor subclasses from outside torch that a captured graph works on."""
-    return tensor_libraries([node.meta.get("example_value") for node in _nodes(graph)])
+    return tensor_libraries([node.meta.get("example_value") for node in nodes_of(graph)])
 
 
 def tensor_libraries(tree: Any) -> set[str]:
@@ -112,7 +113,3 @@ def _rules() -> Iterator[tuple[Any, Any]]:
 def _owners(code: list[Any]) -> set[str]:
     modules = {getattr(getattr(each, "func", each), "__module__", None) or "torch" for each in code}
     return {name.split(".")[0] for name in modules} - {"torch"} - sys.stdlib_module_names
-
-
-def _nodes(graph: GraphModule) -> list[Node]:
-    return [node for module in graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]

@@ -4,6 +4,7 @@ import gc
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,10 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def triton_version() -> str | None:
+    return next((found.version for found in metadata.distributions(name="triton")), None)
 
 
 def memory_errors(device: torch.device) -> int:

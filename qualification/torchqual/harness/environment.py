@@ -5,13 +5,13 @@ import os
 import platform
 import re
 import subprocess
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import torchqual
+from torchqual.core.runtime import triton_version
 from torchqual.report.files import PAGE, RECORD
 
 
@@ -51,7 +51,7 @@ def describe_environment(device: torch.device, root: Path, report: Path | None =
         "driver": driver and driver.split()[0],
         "cuda": torch.version.cuda,
         "torch": str(torch.__version__),
-        "triton": next((found.version for found in metadata.distributions(name="triton")), None),
+        "triton": triton_version(),
         "python": platform.python_version(),
         "torchqual": torchqual.__version__,
         "commit": commit,

@@ -13,7 +13,6 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from importlib import metadata
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -28,7 +27,7 @@ from torchqual import _torch_internals as internals
 from torchqual import _torch_internals_caches as caches
 from torchqual._torch_internals import pytree
 from torchqual.core.hashing import hash_file, hash_text, hash_tree
-from torchqual.core.runtime import read_settings
+from torchqual.core.runtime import read_settings, triton_version
 from torchqual.core.target import Call, as_model, locate, modules_of, stand_in
 from torchqual.recipes import archive
 from torchqual.recipes.contract import Contract, laid_out, memory_order
@@ -203,7 +202,7 @@ def package_key(
     program: ExportedProgram, description: dict[str, Any], options: dict[str, Any], device: torch.device
 ) -> str:
     graphs = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-    operators = [node.target for graph in graphs for node in graph.graph.nodes]
+    operators = [node.target for node in internals.nodes_of(program.graph_module)]
     # Not in the graph, so that a change to it could not be seen: the source of a user's own kernel, of a tensor
     # subclass, and of what was added to Inductor.
     libraries = {library for operator in operators if (library := caches.library_of(operator))}
@@ -222,7 +221,7 @@ def package_key(
         internals.inductor_fingerprint(options),
         read_settings(),
         (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()),
-        [found.version for found in metadata.distributions(name="triton")][:1],
+        triton_version(),
         torchqual.__version__,
         uuid.uuid4() if opaque else _torchao_source() if libraries else None,
     ]
