@@ -3,6 +3,9 @@
 Every figure comes from a fresh process with empty caches, one at a time. With `--together` the stock build, which
 mostly keeps one core busy, runs beside the others, and times its calls once they are done. With `--only overhead`,
 it is the script and the qualification that run together.
+
+`--only calls` compares the two sides' calls without the wait for stock's compiles. A first build fills Triton's cache
+with the candidates, as stock's own assembler makes them. Stock then times them and chooses for itself.
 """
 
 import argparse
@@ -17,6 +20,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +31,7 @@ from torchqual.harness.candidate import Candidate
 from torchqual.harness.declaration import Declaration, Side, Subject
 from torchqual.harness.environment import resolve_device
 from torchqual.harness.observe import call_with_gradients
-from torchqual.harness.timing import time_sides
+from torchqual.harness.timing import time_sides, timing_in_turns
 from torchqual.recipes.autotune import SWITCH
 
 # By name, since a type checker knows these files as top-level modules.
@@ -47,8 +51,9 @@ def build(job: Path) -> None:
     side, example = subject.side(), subject.example()
     calls, building = side.calls(), time.perf_counter()
     job.with_name("building").touch()
-    side = Candidate.build(side, variant, example).side
-    call_with_gradients(side, *calls[0]).sum().item()
+    with timing_in_turns(Path(given["lock"])) if given["lock"] else nullcontext():
+        side = Candidate.build(side, variant, example).side
+        call_with_gradients(side, *calls[0]).sum().item()
     result = {"cold_s": time.perf_counter() - building, "after_first_s": time.perf_counter()}
     sides = {"stand-in": side}
     if given["system"] == "decoder":
@@ -77,16 +82,28 @@ def _empty_caches(folder: str) -> dict[str, str]:
     return {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
 
 
-def cold(system: str, repaired: bool, args: argparse.Namespace, quiet: Callable[[], bool]) -> dict[str, float]:
+def cold(
+    system: str,
+    repaired: bool,
+    args: argparse.Namespace,
+    quiet: Callable[[], bool],
+    *,
+    label: str | None = None,
+    variables: dict[str, str] | None = None,
+    lock: str | None = None,
+    on_built: Callable[[], None] = lambda: None,
+) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         job, log, started = Path(folder, "job"), Path(folder, "log"), time.perf_counter()
-        job.write_text(json.dumps({"system": system, "device": args.device}))
-        environment = _empty_caches(folder) | {SWITCH: str(int(repaired))}
+        job.write_text(json.dumps({"system": system, "device": args.device, "lock": lock}))
+        environment = _empty_caches(folder) | {SWITCH: str(int(repaired))} | (variables or {})
 
         def built() -> bool:
             if quiet():
                 job.with_name("go").touch()
-            return job.with_name("built").exists()
+            if ready := job.with_name("built").exists():
+                on_built()
+            return ready
 
         fault = run_module("benchmarks.builds", job, log, timeout=args.limit, environment=environment, paused=built)
         if fault and "timed out" not in fault:
@@ -97,8 +114,35 @@ def cold(system: str, repaired: bool, args: argparse.Namespace, quiet: Callable[
             result = json.loads(job.read_text())
         result["script_s"] = time.perf_counter() - started - result.get("after_first_s", 0)
     latency = f"{result['stand-in'] * 1e3:.4g} ms a call" if "stand-in" in result else "stopped at the limit"
-    print(f"{'repaired' if repaired else 'stock'}: cold build {result['cold_s']:.0f} s, {latency}", flush=True)
+    label = label or f"{'repaired' if repaired else 'stock'}: cold build"
+    print(f"{label} {result['cold_s']:.0f} s, {latency}", flush=True)
     return result
+
+
+def compare_calls(args: argparse.Namespace) -> None:
+    """The sides take turns to time kernels. An unprimed stock build could not: it compiles inside its turn."""
+    assembler = {}
+    if resolve_device(args.device).type == "cuda":
+        assembler["TRITON_PTXAS_PATH"] = importlib.import_module("triton").knobs.nvidia.ptxas.path
+    built, done = threading.Event(), threading.Event()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as beside:
+        primed, lock = {"TRITON_CACHE_DIR": f"{folder}/triton"}, f"{folder}/device.lock"
+        cold(args.system, True, args, lambda: True, label="priming:", variables=primed | assembler)
+        options: dict[str, Any] = {"label": "stock: primed build", "variables": primed, "on_built": built.set}
+        stock = beside.submit(cold, args.system, False, args, done.is_set, lock=lock, **options)
+        stock.add_done_callback(lambda _: built.set())
+        try:
+            if not args.together:
+                built.wait()
+            ours = cold(args.system, True, args, built.is_set, lock=lock)
+        finally:
+            done.set()
+        _print_calls(ours, stock.result())
+
+
+def _print_calls(ours: dict[str, float], stock: dict[str, float]) -> None:
+    if "stand-in" in stock and "stand-in" in ours:
+        print(f"a call takes {ours['stand-in'] / stock['stand-in']:.3f}× as long")
 
 
 def qualifying(args: argparse.Namespace) -> float:
@@ -122,7 +166,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--limit", type=float, default=1800, help="seconds; a build that is stopped is a lower bound")
     parser.add_argument("--together", action="store_true", help="on a machine with cores to spare")
-    parser.add_argument("--only", choices=("stock", "repaired", "overhead"), help="leave out the other builds")
+    parser.add_argument("--only", choices=("stock", "repaired", "overhead", "calls"), help="leave out the rest")
     args = parser.parse_args()
     if args.only == "overhead" and args.system != "decoder":
         parser.error("the overhead is measured on the decoder")
@@ -134,6 +178,9 @@ def main() -> None:
             script = cold(args.system, True, args, running.done)
         if "bare" in script:
             overhead(script, running.result())
+        return
+    if args.only == "calls":
+        compare_calls(args)
         return
     if args.only:
         cold(args.system, args.only == "repaired", args, lambda: True)
@@ -151,8 +198,7 @@ def main() -> None:
             done.set()
     stock = building.result()
     print(f"the cold build is {stock['cold_s'] / ours['cold_s']:.2f}× as fast")
-    if "stand-in" in stock and "stand-in" in ours:
-        print(f"a call takes {ours['stand-in'] / stock['stand-in']:.3f}× as long")
+    _print_calls(ours, stock)
 
 
 if __name__ == "__main__":
