@@ -1,6 +1,9 @@
 """What only a GPU can show: device memory, CUDA graphs and real autotuning."""
 
+import json
 import os
+import shutil
+import zipfile
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from fixtures import video_transformer
 from fixtures.clip import read_frames
 from fixtures.matting.network import load_matting
 from fixtures.matting.pipeline import FRAMES, matte_clip
-from torchqual import Bounds, capture, startup_gate
+from torchqual import Bounds, Package, aoti, capture, startup_gate
 from torchqual.core.runtime import release_memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -28,7 +31,7 @@ def test_the_start_up_gate_frees_the_eager_weights():
 
 
 @pytest.mark.parametrize("variant", ["bf16", "fp8"])
-def test_a_second_package_adds_no_second_copy_of_the_weights(variant):
+def test_a_second_package_adds_no_second_copy_of_the_weights(variant, tmp_path):
     from qualification.test_video_transformer import VideoTransformer
 
     options = {"size": "full"}
@@ -38,16 +41,64 @@ def test_a_second_package_adds_no_second_copy_of_the_weights(variant):
     )
     example = capture(model, lambda model: video_transformer.sample(options, model, noise))
     packages = VideoTransformer.variants[variant](model, example).forward.packages
+    # In another folder it has a weights file of its own, so the measure must show a second copy.
+    unshared = Package(shutil.copytree(packages[1].path.parent, tmp_path / "copy") / packages[1].path.name)
     del model
     release_memory()
     # Asked of the driver, since a package may allocate without torch.
     free, held = torch.cuda.mem_get_info()[0], []
-    for package in packages:
+    for package in (*packages, unshared):
         package.load("cuda")
         release_memory()
         held.append(free - torch.cuda.mem_get_info()[0])
     print(f"one package holds {held[0] / 2**20:.0f} MiB, two hold {held[1] / 2**20:.0f} MiB")
+    print(f"a package that shares nothing adds {(held[2] - held[1]) / 2**20:.0f} MiB")
     assert 0 < held[1] <= 1.1 * held[0]
+    assert held[2] - held[1] > 0.5 * held[0]
+
+
+def test_loading_warns_of_another_gpu_and_not_of_this_one(tmp_path, caplog):
+    model, x = torch.nn.Linear(8, 8).cuda().eval(), torch.ones(2, 8, device="cuda")
+    native, foreign = aoti()(model, capture(model, lambda model: model(x))).forward, tmp_path / "foreign.pt2"
+    ours = "{}{}".format(*torch.cuda.get_device_capability())
+    with zipfile.ZipFile(native.path) as source, zipfile.ZipFile(foreign, "w") as copy:
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith("wrapper_metadata.json"):
+                assert json.loads(content)["AOTI_COMPUTE_CAPABILITY"] == ours
+                content = json.dumps(json.loads(content) | {"AOTI_COMPUTE_CAPABILITY": "35"})
+            copy.writestr(name, content)
+    native.load("cuda")
+    assert "compute capability" not in caplog.text
+    Package(foreign).load("cuda")
+    assert f"compiled for compute capability 35, and this GPU has {ours}" in caplog.text
+
+
+def test_a_handled_lack_of_memory_earns_one_more_build_alone(tmp_path):
+    write(
+        tmp_path,
+        """
+        def wrong_after_handling(name, *, again):
+            def build(model, example):
+                if os.path.exists(name) and not again:
+                    return traced(model, example)
+                open(name, "w").close()
+                with pytest.raises(torch.OutOfMemoryError):
+                    torch.empty(2**42, dtype=torch.uint8, device="cuda")
+                return off_by(1e-2)(model, example)
+            return logged(name, build)
+
+        class Crowded(Net):
+            variants = {
+                "once": wrong_after_handling("once", again=False),
+                "always": wrong_after_handling("always", again=True),
+                "roomy": logged("roomy", off_by(1e-2)),
+            }
+        """,
+    )
+    ran = qualify(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3")
+    assert ran.verdicts == {"once": "qualified", "always": "failed", "roomy": "failed"}
+    assert sorted((tmp_path / "builds.log").read_text().split()) == ["always", "always", "once", "once", "roomy"]
 
 
 def test_a_model_that_barely_fits_is_qualified_with_golden(tmp_path):
