@@ -117,6 +117,12 @@ def test_a_baked_in_scalar_is_named():
     assert "a stale graph on a later call, as argument 1" in said(judged(kind, planted(lambda f, x, _: f(x, 0.5))))
 
 
+def test_a_fault_at_one_shape_is_not_put_down_to_a_stale_graph_alone():
+    kind = declare(inputs=lambda: [torch.randn(32, 16), torch.randn(21, 16)])
+    found = judged(kind, planted(lambda f, x: f(x) + len(x) % 2))
+    assert "argument 0 is dynamic; or a fault that only this shape shows" in said(found)
+
+
 def test_a_lost_write_to_an_argument_fails():
     kind = declare(lambda: lambda x: x.mul_(2).sum())
     assert said(judged(kind, traced)) == ""

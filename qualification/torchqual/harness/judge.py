@@ -321,6 +321,7 @@ def _explained(finding: Finding, found: list[Finding], candidate: Recording, ref
         f"layout, as {strides[0]} has other strides" if strides else "",
         "state, as eager's result depends on earlier calls" if reference.stateful or call.state else "",
         f"a stale graph on a later call, as {(scalars + shapes)[0]} is dynamic" if scalars + shapes else "",
+        "a fault that only this shape shows" if shapes else "",
     ]
     otherwise = "a stale graph on a later call, or a fault that only this input shows"
     cause = "; or ".join(filter(None, causes)) or otherwise
