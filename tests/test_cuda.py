@@ -30,6 +30,11 @@ def test_the_start_up_gate_frees_the_eager_weights():
     assert matte_clip(model, frames).isfinite().all()
 
 
+def free_bytes():
+    """A package may allocate without torch, and weights may land in blocks that torch already took from the driver."""
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
 @pytest.mark.parametrize("variant", ["bf16", "fp8"])
 def test_a_second_package_adds_no_second_copy_of_the_weights(variant, tmp_path):
     from qualification.test_video_transformer import VideoTransformer
@@ -45,12 +50,11 @@ def test_a_second_package_adds_no_second_copy_of_the_weights(variant, tmp_path):
     unshared = Package(shutil.copytree(packages[1].path.parent, tmp_path / "copy") / packages[1].path.name)
     del model
     release_memory()
-    # Asked of the driver, since a package may allocate without torch.
-    free, held = torch.cuda.mem_get_info()[0], []
+    free, held = free_bytes(), []
     for package in (*packages, unshared):
         package.load("cuda")
         release_memory()
-        held.append(free - torch.cuda.mem_get_info()[0])
+        held.append(free - free_bytes())
     print(f"one package holds {held[0] / 2**20:.0f} MiB, two hold {held[1] / 2**20:.0f} MiB")
     print(f"a package that shares nothing adds {(held[2] - held[1]) / 2**20:.0f} MiB")
     assert 0 < held[1] <= 1.1 * held[0]
