@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import pickle
 import platform
 import struct
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from foreign_packages import relabelled
 from subclass_toy import Scaled
 from torch import nn
 from torch.export import Dim
@@ -196,13 +196,7 @@ def test_capture_takes_the_pipelines_first_call_without_running_it():
 
 
 def test_loading_runs_no_compiler_and_still_warns_of_another_cpu(shipped, tmp_path):
-    foreign = tmp_path / "foreign.pt2"
-    with zipfile.ZipFile(shipped.forward.path) as source, zipfile.ZipFile(foreign, "w") as copy:
-        for name in source.namelist():
-            content = source.read(name)
-            if name.endswith("wrapper_metadata.json"):
-                content = json.dumps(json.loads(content) | {"AOTI_CPU_ISA": "AVX4096"})
-            copy.writestr(name, content)
+    foreign = relabelled(shipped.forward, tmp_path, AOTI_CPU_ISA="AVX4096")
     script = """
 import sys, torchqual, torch._inductor.cpu_vec_isa
 started = []

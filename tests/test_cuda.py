@@ -1,12 +1,11 @@
 """What only a GPU can show: device memory, CUDA graphs and real autotuning."""
 
-import json
 import os
 import shutil
-import zipfile
 
 import pytest
 import torch
+from foreign_packages import relabelled
 from projects import UNTIMED, qualify, write
 
 from fixtures import video_transformer
@@ -15,6 +14,7 @@ from fixtures.matting.network import load_matting
 from fixtures.matting.pipeline import FRAMES, matte_clip
 from torchqual import Bounds, Package, aoti, capture, startup_gate
 from torchqual.core.runtime import release_memory
+from torchqual.recipes.archive import build_machine
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = "--qualify-device=cuda"
@@ -63,15 +63,10 @@ def test_a_second_package_adds_no_second_copy_of_the_weights(variant, tmp_path):
 
 def test_loading_warns_of_another_gpu_and_not_of_this_one(tmp_path, caplog):
     model, x = torch.nn.Linear(8, 8).cuda().eval(), torch.ones(2, 8, device="cuda")
-    native, foreign = aoti()(model, capture(model, lambda model: model(x))).forward, tmp_path / "foreign.pt2"
+    native = aoti()(model, capture(model, lambda model: model(x))).forward
     ours = "{}{}".format(*torch.cuda.get_device_capability())
-    with zipfile.ZipFile(native.path) as source, zipfile.ZipFile(foreign, "w") as copy:
-        for name in source.namelist():
-            content = source.read(name)
-            if name.endswith("wrapper_metadata.json"):
-                assert json.loads(content)["AOTI_COMPUTE_CAPABILITY"] == ours
-                content = json.dumps(json.loads(content) | {"AOTI_COMPUTE_CAPABILITY": "35"})
-            copy.writestr(name, content)
+    assert build_machine(native.path)["AOTI_COMPUTE_CAPABILITY"] == ours
+    foreign = relabelled(native, tmp_path, AOTI_COMPUTE_CAPABILITY="35")
     native.load("cuda")
     assert "compute capability" not in caplog.text
     Package(foreign).load("cuda")
