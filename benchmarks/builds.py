@@ -26,13 +26,13 @@ from typing import Any
 
 import torch
 
-from torchqual.core.process import run_module
-from torchqual.harness.candidate import Candidate
-from torchqual.harness.declaration import Declaration, Side, Subject
-from torchqual.harness.environment import resolve_device
-from torchqual.harness.observe import call_with_gradients
-from torchqual.harness.timing import time_sides, timing_in_turns
-from torchqual.recipes.autotune import SWITCH
+from torchqual._util.process import run_module
+from torchqual.declare.declaration import Declaration, Side, Subject
+from torchqual.execute.environment import resolve_device
+from torchqual.recipes.tuning.autotune import SWITCH
+from torchqual.record.observe import call_with_gradients
+from torchqual.trial.candidate import Candidate
+from torchqual.trial.timing import time_sides, timing_in_turns
 
 # By name, since a type checker knows these files as top-level modules.
 vae, transformer = (importlib.import_module(f"qualification.test_video_{name}") for name in ("vae", "transformer"))

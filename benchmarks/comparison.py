@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from torchqual import compare
-from torchqual.core.runtime import synchronize
-from torchqual.harness.environment import resolve_device
+from torchqual._util.devices import synchronize
+from torchqual.execute.environment import resolve_device
 
 
 def video(frames: int, device: torch.device) -> list[Tensor]:

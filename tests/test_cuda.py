@@ -13,8 +13,8 @@ from fixtures.clip import read_frames
 from fixtures.matting.network import load_matting
 from fixtures.matting.pipeline import FRAMES, matte_clip
 from torchqual import Bounds, Package, aoti, capture, startup_gate
-from torchqual.core.runtime import release_memory
-from torchqual.recipes.archive import build_machine
+from torchqual._util.devices import release_memory
+from torchqual.recipes.packages.archive import build_machine
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = "--qualify-device=cuda"

@@ -17,9 +17,9 @@ from benchmarks.gate.pretrained import MODELS, pretrained
 from benchmarks.gate.programs import draw_programs
 from benchmarks.gate.scoring import OTHERS, score
 from torchqual import Variant, aoti, inductor
-from torchqual.core.runtime import frozen_heap
-from torchqual.harness.declaration import Declaration, Subject, check_declaration
-from torchqual.harness.environment import resolve_device
+from torchqual._util.devices import frozen_heap
+from torchqual.declare.declaration import Declaration, Subject, check_declaration
+from torchqual.execute.environment import resolve_device
 
 Case = tuple[str, type[Declaration], Variant]
 SUITE = ("matting", "video_vae", "video_transformer", "regions", "decision")

@@ -9,7 +9,7 @@ import torch
 from skimage import data, transform
 from torch import Tensor, nn
 
-from torchqual.harness.declaration import Declaration
+from torchqual.declare.declaration import Declaration
 
 TEXT = "A compiled model is only worth shipping if it gives the answers of the eager one, to within rounding. " * 2
 

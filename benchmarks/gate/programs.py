@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchqual.harness.declaration import Declaration
+from torchqual.declare.declaration import Declaration
 
 # x and y have one shape.
 STEPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

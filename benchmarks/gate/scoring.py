@@ -11,12 +11,12 @@ from torch import Tensor
 
 from benchmarks.gate.faults import planted
 from torchqual import Variant
-from torchqual.core.tree import Flat
-from torchqual.harness.declaration import Subject
-from torchqual.harness.judge import Judgement
-from torchqual.harness.observe import Recording
-from torchqual.harness.reference import record_reference
-from torchqual.harness.trial import run_trial
+from torchqual._util.tree import Flat
+from torchqual.declare.declaration import Subject
+from torchqual.judge.judge import Judgement
+from torchqual.record.observe import Recording
+from torchqual.record.reference import record_reference
+from torchqual.trial.trial import run_trial
 
 
 def fixed(candidate: Tensor, eager: Tensor, golden: Tensor) -> bool:

@@ -6,55 +6,61 @@ Names load on first use: pytest imports this package in every run, and most runs
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from torchqual.checks.qualification import Qualification
-    from torchqual.comparison import Bounds, Comparison, compare
-    from torchqual.harness.space import Sweep
-    from torchqual.recipes.aoti import TUNED, aoti, package
-    from torchqual.recipes.autotune import reuse_autotuning
-    from torchqual.recipes.bucket_shapes import Bucket, orientations
-    from torchqual.recipes.buckets import buckets
-    from torchqual.recipes.dispatcher import Dispatcher
-    from torchqual.recipes.fp8 import fp8, quantize_fp8
-    from torchqual.recipes.gate import GateError, startup_gate
-    from torchqual.recipes.handle import Package
-    from torchqual.recipes.inductor import inductor
-    from torchqual.recipes.regions import regions
-    from torchqual.recipes.vae3d import set_up_vae, vae3d
-    from torchqual.recipes.vae3d_warm_up import warm_up_vae
-    from torchqual.recipes.variant import Example, Hardware, Lossy, Variant, capture
+from torchqual._util.version import __version__ as __version__
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from torchqual._util.errors import ContractError, DeclarationError, GateError, PackageError, ReportError
+    from torchqual.comparison import Bounds, Comparison, compare
+    from torchqual.declare.space import Sweep
+    from torchqual.declare.variant import Example, Hardware, Lossy, Variant, capture
+    from torchqual.gate.startup import startup_gate
+    from torchqual.plugin.qualification import Qualification
+    from torchqual.recipes.fp8 import fp8, quantize_fp8
+    from torchqual.recipes.inductor import inductor
+    from torchqual.recipes.packages.aoti import TUNED, aoti, package
+    from torchqual.recipes.packages.bucket_shapes import Bucket, orientations
+    from torchqual.recipes.packages.buckets import buckets
+    from torchqual.recipes.packages.dispatcher import Dispatcher
+    from torchqual.recipes.packages.handle import Package
+    from torchqual.recipes.regions import regions
+    from torchqual.recipes.tuning.autotune import reuse_autotuning
+    from torchqual.recipes.vae.vae3d import set_up_vae, vae3d
+    from torchqual.recipes.vae.warm_up import warm_up_vae
+
 
 _HOMES = {
     "Bounds": "comparison",
-    "Bucket": "recipes.bucket_shapes",
+    "Bucket": "recipes.packages.bucket_shapes",
     "Comparison": "comparison",
-    "Dispatcher": "recipes.dispatcher",
-    "Example": "recipes.variant",
-    "GateError": "recipes.gate",
-    "Hardware": "recipes.variant",
-    "Lossy": "recipes.variant",
-    "Package": "recipes.handle",
-    "Qualification": "checks.qualification",
-    "TUNED": "recipes.aoti",
-    "Sweep": "harness.space",
-    "Variant": "recipes.variant",
-    "aoti": "recipes.aoti",
-    "buckets": "recipes.buckets",
-    "capture": "recipes.variant",
+    "Dispatcher": "recipes.packages.dispatcher",
+    "Example": "declare.variant",
+    "ContractError": "_util.errors",
+    "DeclarationError": "_util.errors",
+    "GateError": "_util.errors",
+    "PackageError": "_util.errors",
+    "ReportError": "_util.errors",
+    "Hardware": "declare.variant",
+    "Lossy": "declare.variant",
+    "Package": "recipes.packages.handle",
+    "Qualification": "plugin.qualification",
+    "TUNED": "recipes.packages.aoti",
+    "Sweep": "declare.space",
+    "Variant": "declare.variant",
+    "aoti": "recipes.packages.aoti",
+    "buckets": "recipes.packages.buckets",
+    "capture": "declare.variant",
     "compare": "comparison",
     "fp8": "recipes.fp8",
     "inductor": "recipes.inductor",
-    "orientations": "recipes.bucket_shapes",
-    "package": "recipes.aoti",
+    "orientations": "recipes.packages.bucket_shapes",
+    "package": "recipes.packages.aoti",
     "quantize_fp8": "recipes.fp8",
     "regions": "recipes.regions",
-    "reuse_autotuning": "recipes.autotune",
-    "set_up_vae": "recipes.vae3d",
-    "startup_gate": "recipes.gate",
-    "vae3d": "recipes.vae3d",
-    "warm_up_vae": "recipes.vae3d_warm_up",
+    "reuse_autotuning": "recipes.tuning.autotune",
+    "set_up_vae": "recipes.vae.vae3d",
+    "startup_gate": "gate.startup",
+    "vae3d": "recipes.vae.vae3d",
+    "warm_up_vae": "recipes.vae.warm_up",
 }
 
 __all__ = [
@@ -62,13 +68,17 @@ __all__ = [
     "Bounds",
     "Bucket",
     "Comparison",
+    "ContractError",
+    "DeclarationError",
     "Dispatcher",
     "Example",
     "GateError",
     "Hardware",
     "Lossy",
     "Package",
+    "PackageError",
     "Qualification",
+    "ReportError",
     "Sweep",
     "Variant",
     "aoti",

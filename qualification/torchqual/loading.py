@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchqual.core.errors import DeclarationError, first_line
-from torchqual.core.tree import map_tensors, tensors_in
+from torchqual._util.errors import DeclarationError, first_line
+from torchqual._util.tree import map_tensors, tensors_in
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,6 @@
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.compare import compare
 from torchqual.comparison.precision import Precision
-from torchqual.comparison.results import Comparison, Limit, Mismatch, OutputComparison
+from torchqual.comparison.results import Comparison, Mismatch, OutputComparison
 
-__all__ = ["Bounds", "Comparison", "Limit", "Mismatch", "OutputComparison", "Precision", "compare"]
+__all__ = ["Bounds", "Comparison", "Mismatch", "OutputComparison", "Precision", "compare"]

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqual._util.tree import Branch, Flat, flatten, plain_tensor
 from torchqual.comparison import rule
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.measure import Measurement, block_size, extremes, measure, parts
 from torchqual.comparison.precision import Precision, effective_precision, for_averages
-from torchqual.comparison.results import Comparison, Limit, Mismatch, OutputComparison
+from torchqual.comparison.results import Comparison, Mismatch, OutputComparison
 from torchqual.comparison.spread import position
-from torchqual.core.tree import Branch, Flat, flatten, plain_tensor
+from torchqual.findings import Basis, Kind, Limit
 
 BASES = {
-    "rule": "from golden",
-    "direct": "from eager, by the default limits",
-    "bounds": "from eager, by the declared bounds",
-    "exact": "of the elements",
+    Basis.RULE: "from golden",
+    Basis.DIRECT: "from eager, by the default limits",
+    Basis.BOUNDS: "from eager, by the declared bounds",
+    Basis.EXACT: "of the elements",
 }
 
 
@@ -69,13 +70,13 @@ def _structure(ours: Flat, theirs: Flat) -> list[Mismatch]:
         if path not in ours or path not in theirs:
             if not path.startswith("type(") or path[5:-1] in ours.keys() & theirs.keys():
                 side = "missing from the candidate" if path in theirs else "only in the candidate"
-                found.append(Mismatch("structure", path, f"{_describe((theirs | ours)[path])} is {side}"))
+                found.append(Mismatch(Kind.STRUCTURE, path, f"{_describe((theirs | ours)[path])} is {side}"))
             continue
         actual, expected = ours[path], theirs[path]
         same_type = type(actual) is type(expected)
         if (isinstance(actual, Tensor) and isinstance(expected, Tensor)) or (same_type and actual == expected):
             continue
-        kind = "values" if same_type and not isinstance(actual, Branch) else "structure"
+        kind = Kind.VALUES if same_type and not isinstance(actual, Branch) else Kind.STRUCTURE
         found.append(Mismatch(kind, path, f"{_describe(actual)}, but eager gives {_describe(expected)}"))
     return found
 
@@ -120,8 +121,8 @@ class _Judge:
         differences = [
             Mismatch(kind, path, f"{ours}, but eager gives {theirs}")
             for kind, ours, theirs in (
-                ("shape", list(actual.shape), list(expected.shape)),
-                ("dtype", _dtype(actual), _dtype(expected)),
+                (Kind.SHAPE, list(actual.shape), list(expected.shape)),
+                (Kind.DTYPE, _dtype(actual), _dtype(expected)),
             )
             if ours != theirs
         ]
@@ -142,13 +143,13 @@ class _Judge:
         self.outputs.append(output)
         broken = sorted((limit for limit in output.limits if not limit.held), key=lambda limit: -limit.used)
         if broken:
-            self.mismatches.append(Mismatch("values", path, _explain(broken, output)))
+            self.mismatches.append(Mismatch(Kind.VALUES, path, _explain(broken, output)))
 
     def _integers(
         self, output: OutputComparison, actual: Tensor, expected: Tensor, device: torch.device
     ) -> OutputComparison:
         count, first = _first(torch.ne, device, actual, expected)
-        share = Limit("mismatches", count / expected.numel(), self.bounds.mismatches, "exact", str(list(first)))
+        share = Limit("mismatches", count / expected.numel(), self.bounds.mismatches, Basis.EXACT, str(list(first)))
         span = extremes(
             expected.double() if expected.dtype in (torch.uint16, torch.uint32, torch.uint64) else expected, device
         )
@@ -221,6 +222,7 @@ class _Judge:
             return ~(ours.isfinite() & theirs.isfinite()) & (ours != theirs) & ~(ours.isnan() & theirs.isnan())
 
         count, at = _first(differ, device, actual, expected)
+        kind = Kind.NON_FINITE if count else Kind.NON_FINITE_IN_BOTH
         if count:
             detail = (
                 f"the candidate has {float(actual[at]):.6g} at {list(at)} where eager has {float(expected[at]):.6g}"
@@ -230,9 +232,7 @@ class _Judge:
             detail = f"both sides have {float(expected[at])} at {list(at)}; Bounds(finite=False) admits that"
         else:
             return
-        self.mismatches.append(
-            Mismatch("non-finite", path, f"{detail} ({count} of {expected.numel()} elements, allowed 0)")
-        )
+        self.mismatches.append(Mismatch(kind, path, f"{detail} ({count} of {expected.numel()} elements, allowed 0)"))
 
     def _note_constant(self, path: str, constant: bool, expected: Tensor) -> None:
         if constant and expected.numel() > 1:
@@ -272,6 +272,6 @@ def _explain(broken: list[Limit], output: OutputComparison) -> str:
     worst, others = broken[0], [limit.statistic for limit in broken[1:]]
     where = worst.where or str(list(output.worst))
     text = f"{worst.statistic} {worst.measured:.3g} {BASES[worst.basis]}, allowed {worst.allowed:.3g}" + (
-        "" if not output.shape else f", {'first' if worst.basis == 'exact' else 'worst'} at {where}"
+        "" if not output.shape else f", {'first' if worst.basis == Basis.EXACT else 'worst'} at {where}"
     )
     return text + (f" (also over: {', '.join(dict.fromkeys(others))})" if others else "")

@@ -3,32 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-
-@dataclass(frozen=True)
-class Limit:
-    """One statistic, measured against allowed."""
-
-    statistic: str
-    measured: float
-    allowed: float
-    basis: str
-    """rule (against golden), direct (against eager), bounds (the user's) or exact."""
-    where: str = ""
-
-    @property
-    def held(self) -> bool:
-        return self.measured <= self.allowed
-
-    @property
-    def used(self) -> float:
-        """The share of the limit that is used up."""
-        return self.measured / self.allowed if self.allowed else (0.0 if self.held else math.inf)
+from torchqual.findings import Kind, Limit
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    kind: str
-    """structure, shape, dtype, device, non-finite or values."""
+    kind: Kind
     path: str
     detail: str
 

@@ -8,8 +8,8 @@ import torch
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.measure import Measurement
 from torchqual.comparison.precision import Precision
-from torchqual.comparison.results import Limit
 from torchqual.comparison.spread import Spread
+from torchqual.findings import Basis, Limit
 
 # Multiples of eager's own statistic.
 MEAN, P99, MAX, SLICE, SLICE_BIAS = 2.0, 2.0, 4.0, 3.0, 2.0
@@ -56,7 +56,7 @@ def rule_limits(
         return statistic * room(len(noises) * max(samples, math.sqrt(spread.count)))
 
     def limit(name: str, value: float, allowed: list[float], at_least: float, where: str = "") -> Limit:
-        return Limit(name, value, max([*allowed, at_least]), "rule", where)
+        return Limit(name, value, max([*allowed, at_least]), Basis.RULE, where)
 
     peak = floor(size.max, 2 * precision.floor)
     limits = [
@@ -123,18 +123,18 @@ def direct_limits(
         name: max([limit, *(REPEAT * room(repeat.count) * getattr(repeat, name) for repeat in repeats)])
         for name, limit in (("mean", mean), ("p99", p99), ("max", largest))
     }
-    return _against_eager(measured, allowed, "direct")
+    return _against_eager(measured, allowed, Basis.DIRECT)
 
 
 def bounds_limits(measured: Measurement, bounds: Bounds) -> list[Limit]:
-    return _against_eager(measured, bounds.limits, "bounds")
+    return _against_eager(measured, bounds.limits, Basis.BOUNDS)
 
 
 def sensitivity(measured: Measurement, limits: Sequence[Limit]) -> dict[str, float]:
     """The least faults that fail whichever way they point, and wherever they fall."""
     biases, spikes = [], []
     for limit in limits:
-        spread = measured.error if limit.basis == "rule" and measured.error else measured.difference
+        spread = measured.error if limit.basis == Basis.RULE and measured.error else measured.difference
         allowed = limit.allowed * (measured.eager_rms if limit.statistic == "relative_rms" else 1.0)
         if limit.statistic == "bias":
             biases.append(allowed + abs(spread.bias))
@@ -147,7 +147,7 @@ def sensitivity(measured: Measurement, limits: Sequence[Limit]) -> dict[str, flo
     return {name: min(found) for name, found in (("bias", biases), ("local", spikes)) if found}
 
 
-def _against_eager(measured: Measurement, allowed: dict[str, float], basis: str) -> list[Limit]:
+def _against_eager(measured: Measurement, allowed: dict[str, float], basis: Basis) -> list[Limit]:
     apart = measured.difference
     relative = apart.rms / measured.eager_rms if measured.eager_rms else math.inf if apart.rms else 0.0
     values = {"mean": apart.mean, "p99": apart.p99, "max": apart.max, "relative_rms": relative}

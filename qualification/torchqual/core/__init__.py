@@ -1,1 +1,1 @@
-"""Helpers that recipes and the harness share. No pytest here."""
+"""Holds only what stored pickles name."""

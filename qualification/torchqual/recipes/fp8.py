@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from torchqual._util.errors import DeclarationError
 from torchqual.comparison import Bounds
-from torchqual.core.errors import DeclarationError
-from torchqual.core.target import modules_of
-from torchqual.recipes.variant import Example, Hardware, Lossy, Variant
+from torchqual.declare.target import modules_of
+from torchqual.declare.variant import Example, Hardware, Lossy, Variant
 
 Granularity = Literal["row", "tensor"]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from torchqual import _torch_internals as internals
-from torchqual.core.lending import lending_stand_in
-from torchqual.core.target import Call
-from torchqual.core.tree import replace_tensors, tensors_in
-from torchqual.recipes.autotune import reuse_autotuning
-from torchqual.recipes.variant import Example, Variant
+from torchqual._compat.inductor import cuda_graphs_by_default
+from torchqual._util.tree import replace_tensors, tensors_in
+from torchqual.declare.target import Call
+from torchqual.declare.variant import Example, Variant
+from torchqual.recipes.stand_ins.lending import lending_stand_in
+from torchqual.recipes.tuning.autotune import reuse_autotuning
 
 
 def inductor(*, copy_outputs: bool = True, **compile_kwargs: Any) -> Variant:
@@ -25,7 +25,7 @@ def inductor(*, copy_outputs: bool = True, **compile_kwargs: Any) -> Variant:
 
         def compiled(target: Call) -> Call:
             function = torch.compile(target, **compile_kwargs)
-            copy = copy_outputs and (graphs or internals.cuda_graphs_by_default())
+            copy = copy_outputs and (graphs or cuda_graphs_by_default())
             return copying_outputs(function) if copy else function
 
         return lending_stand_in(model, example.target, compiled)

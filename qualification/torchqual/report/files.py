@@ -7,14 +7,12 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from torchqual._util.errors import ReportError
+
 FORMAT = 1
 MOST_BYTES = 2**28
 RECORD = "qualification.json"
 PAGE = "qualification.html"
-
-
-class ReportError(ValueError):
-    """A file is not a report that this version can read."""
 
 
 def write_text(path: Path, text: str) -> None:

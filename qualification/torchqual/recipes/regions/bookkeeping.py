@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torchqual.core.errors import DeclarationError
+from torchqual._util.errors import DeclarationError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -14,7 +14,14 @@ from typing import Any
 
 import torch
 
-from torchqual import _torch_internals_training as internals
+from torchqual._compat.dynamo import (
+    default_recompile_limit,
+    drop_graph,
+    failed_guard,
+    has_graph,
+    tracing_settings,
+    without_compiling,
+)
 from torchqual.recipes.regions.plan import Plan
 
 Call = Callable[..., Any]
@@ -41,7 +48,7 @@ def _enter(forward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
 class Graph:
     def __init__(self) -> None:
         self.function = FunctionType(_enter.__code__.replace(co_name=f"region_{next(_numbers)}"), globals())
-        self.run = internals.without_compiling(self.function)
+        self.run = without_compiling(self.function)
         """Gives the result in a 1-tuple, or None if the guards do not hold."""
 
 
@@ -67,19 +74,17 @@ class Graphs:
 
     def _compile(self, forward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Graph, Any]:
         # torch.compiler.reset() empties graphs; those no longer count.
-        self._graphs = [graph for graph in self._graphs if internals.has_graph(graph.function)]
-        limit = self._plan.recompile_limit or internals.default_recompile_limit()
+        self._graphs = [graph for graph in self._graphs if has_graph(graph.function)]
+        limit = self._plan.recompile_limit or default_recompile_limit()
         if len(self._graphs) >= limit:
-            guard = internals.failed_guard(
-                self._graphs[-1].function, {"forward": forward, "args": args, "kwargs": kwargs}
-            )
+            guard = failed_guard(self._graphs[-1].function, {"forward": forward, "args": args, "kwargs": kwargs})
             raise NoGraph(f"the recompile limit of {limit} is reached, and the newest graph needs {guard}")
         graph = Graph()
         try:
-            with internals.tracing_settings(self._plan.dynamic):
+            with tracing_settings(self._plan.dynamic):
                 result = torch.compile(graph.function, **self._plan.compile_kwargs)(forward, args, kwargs)
         finally:
-            if internals.has_graph(graph.function):  # also where the first run raised, as an early stop does
+            if has_graph(graph.function):  # also where the first run raised, as an early stop does
                 self._graphs.append(graph)
         if result is None:
             raise NoGraph("torch.compile is switched off, by a stance, a dispatch mode or the environment")
@@ -91,4 +96,4 @@ class Graphs:
 
     def clear(self) -> None:
         while self._graphs:
-            internals.drop_graph(self._graphs.pop().function)
+            drop_graph(self._graphs.pop().function)

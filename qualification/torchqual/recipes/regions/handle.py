@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torchqual.core.errors import DeclarationError
-from torchqual.recipes.autotune import reuse_autotuning
+from torchqual._util.errors import DeclarationError
 from torchqual.recipes.regions.diagnostics import Diagnostics
 from torchqual.recipes.regions.graphs import Graphs
 from torchqual.recipes.regions.patches import Patches
 from torchqual.recipes.regions.plan import Plan
 from torchqual.recipes.regions.region import Region
 from torchqual.recipes.regions.selection import installed, select
+from torchqual.recipes.tuning.autotune import reuse_autotuning
 
 
 class RegionHandle(Patches):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Self
 
-from torchqual.core.errors import first_line
+from torchqual._util.errors import first_line
 
 _INHERITED = object()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchqual.core.errors import DeclarationError
+from torchqual._util.errors import DeclarationError
 from torchqual.recipes.regions.diagnostics import Event
 
 # The Inductor options that `regions` sets, and what to use in their place.

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torchqual.core.errors import DeclarationError
+from torchqual._util.errors import DeclarationError
+from torchqual.declare.variant import Example, Hardware, Variant
 from torchqual.recipes.regions.diagnostics import Event
 from torchqual.recipes.regions.handle import RegionHandle
 from torchqual.recipes.regions.plan import Plan, dotted_names
-from torchqual.recipes.variant import Example, Hardware, Variant
 
 
 @dataclass(frozen=True)

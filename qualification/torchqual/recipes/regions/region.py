@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from torchqual import _torch_internals_training as internals
-from torchqual.core.errors import first_line
+from torchqual._compat.checkpoint import current_checkpoint, in_backward, is_early_stop, replace_recomputation
+from torchqual._util.errors import first_line
 from torchqual.recipes.inductor import copying_outputs
 from torchqual.recipes.regions.bookkeeping import Bookkeeping
 from torchqual.recipes.regions.diagnostics import Diagnostics, Event
@@ -47,8 +47,8 @@ class Region:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.closed:  # someone wrapped this forward, and still calls it
             return self._forward(*args, **kwargs)
-        checkpoint, recomputation = internals.current_checkpoint()
-        phase = "recompute" if recomputation or internals.in_backward() else "forward"
+        checkpoint, recomputation = current_checkpoint()
+        phase = "recompute" if recomputation or in_backward() else "forward"
         event = Event(self.name, phase, torch.is_grad_enabled(), "attempted")
         self._diagnostics.record(event)
         try:
@@ -96,7 +96,7 @@ class Region:
         self._graphs.report_fallback(self.name, reason)
 
     def _record_error(self, event: Event, error: BaseException) -> None:
-        if internals.is_early_stop(error):
+        if is_early_stop(error):
             self._diagnostics.record(event._replace(outcome="early_stop"))
             return
         try:
@@ -108,7 +108,7 @@ class Region:
         self.closed = True
         for checkpoint, visit in list(self._visits.items()):
             if any(visit.graphs):
-                internals.replace_recomputation(checkpoint, _closed_too_early)
+                replace_recomputation(checkpoint, _closed_too_early)
         self._visits.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from torchqual import _torch_internals_training as internals
-from torchqual._torch_internals import original_name
-from torchqual.core.errors import DeclarationError
-from torchqual.core.target import modules_of
+from torchqual._compat.checkpoint import unwrap
+from torchqual._compat.dynamo import is_compiled, original_name
+from torchqual._util.errors import DeclarationError
+from torchqual.declare.target import modules_of
 from torchqual.recipes.regions.plan import Plan
 from torchqual.recipes.regions.region import Region
 
@@ -25,14 +25,14 @@ def select(model: Any, plan: Plan) -> dict[str, nn.Module]:
     for path in plan.blocks:
         for name, wrapper in _blocks(_follow(model, path, ""), path):
             _refuse_compiled(name, wrapper)
-            module, checkpointed = internals.unwrap(wrapper)
+            module, checkpointed = unwrap(wrapper)
             if not checkpointed:
                 raise DeclarationError(
                     f"{name} ({type(module).__name__}) is not in a checkpoint wrapper; "
                     "apply torch's checkpoint_wrapper to each block first"
                 )
             if plan.scope == "feed_forward":
-                module = internals.unwrap(_follow(module, plan.feed_forward, f"{name}."))[0]
+                module = unwrap(_follow(module, plan.feed_forward, f"{name}."))[0]
                 name = f"{name}.{plan.feed_forward}"
             found.setdefault(module, name)
     _refuse_nesting(model, found)
@@ -79,7 +79,7 @@ def _blocks(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
 
 
 def _refuse_compiled(name: str, module: nn.Module) -> None:
-    if internals.is_compiled(module) or _region_of(module):
+    if is_compiled(module) or _region_of(module):
         raise DeclarationError(f"nested compilation: {name} is already compiled, and overlaps a region")
 
 

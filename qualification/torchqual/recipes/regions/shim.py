@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchqual.core.errors import DeclarationError
+from torchqual._util.errors import DeclarationError
 from torchqual.recipes.regions.patches import Patches
 
 

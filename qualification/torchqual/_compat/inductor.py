@@ -1,0 +1,118 @@
+"""Inductor's settings, counters and timers."""
+
+import importlib
+import logging
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from torchqual._compat.logs import listen
+from torchqual._compat.tensors import pytree
+
+Call = Callable[..., Any]
+
+
+def inductor_settings(changes: dict[str, Any]) -> Any:
+    """A context in which Inductor's configuration has these changes."""
+    from torch._inductor import config
+
+    return config.patch(changes)
+
+
+def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
+    """The torch build, and every Inductor setting that can change generated code, with `options` on top."""
+    from torch._inductor import config
+    from torch._inductor.codecache import torch_key
+
+    settings = config.save_config_portable()
+    settings.pop("aot_inductor.metadata", None)  # every package build writes to it
+    # Custom passes are not portable, and one without a `uuid` could have changed unseen.
+    names = vars(config)["_config"]
+    settings |= {name: value for name in names if callable(value := getattr(config, name))}
+    passes = [each for name in names if name.endswith("_pass") for each in pytree.tree_leaves(getattr(config, name))]
+
+    def identity(value: Any) -> Any:
+        return ((hasattr(value, "uuid") and value.uuid()) or uuid.uuid4()) if callable(value) else value
+
+    return repr((torch_key().hex(), pytree.tree_map(identity, [sorted((settings | (options or {})).items()), passes])))
+
+
+def changed_settings() -> dict[str, dict[str, Any]]:
+    """By module, the compiler's settings that differ from their defaults."""
+    names = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+    return {name: sys.modules[name]._get_dict(skip_default=True) for name in names if name in sys.modules}
+
+
+def change_settings(changed: dict[str, dict[str, Any]]) -> None:
+    for module, settings in changed.items():
+        for name, value in settings.items():
+            setattr(importlib.import_module(module), name, value)
+
+
+def cuda_graphs_by_default() -> bool:
+    from torch._inductor import config
+
+    return bool(config.triton.cudagraphs)
+
+
+def cache_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
+
+
+def cache_counters() -> dict[str, int]:
+    """Only these counters are sound in a warm process: a cache hit replays the others from the cold one."""
+    from torch._dynamo.utils import counters
+
+    caches = {"graph": ("inductor", "fxgraph_cache"), "autograd": ("aot_autograd", "autograd_cache")}
+    return {
+        f"{name}_{event}": counters[group][f"{prefix}_{event}"]
+        for name, (group, prefix) in caches.items()
+        for event in ("hit", "miss", "bypass")
+    }
+
+
+@contextmanager
+def watch_cache_bypasses(heard: Callable[[str], None]) -> Iterator[None]:
+    with (
+        listen("torch._inductor.codecache", logging.INFO, "Bypassing", heard),
+        listen("torch._functorch._aot_autograd.autograd_cache", logging.INFO, "Bypassing", heard),
+    ):
+        yield
+
+
+def watch_dropped_candidates(heard: Callable[[str], None]) -> Any:
+    """A context that reports each max-autotune candidate that torch gave up waiting for."""
+    return listen("torch._inductor.select_algorithm", logging.WARNING, "as failed due to timeout", heard)
+
+
+@contextmanager
+def watch_kernel_timing(around: Callable[[Call], Call]) -> Iterator[None]:
+    """Wrap everything through which Inductor times a kernel. The calls nest."""
+    from torch._inductor.runtime import benchmarking
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    timers = [(CachingAutotuner, "bench")] + [
+        (kind, name)
+        for kind in vars(benchmarking).values()
+        if isinstance(kind, type) and issubclass(kind, benchmarking.Benchmarker)
+        for name in ("benchmark", "benchmark_cpu", "benchmark_gpu")
+        if name in vars(kind)
+    ]
+    with ExitStack() as stack:
+        for kind, name in timers:
+            stack.enter_context(patch.object(kind, name, around(getattr(kind, name))))
+        yield
+
+
+def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str | None, str | None] | None:
+    """torch's own bisector: the first backend that is wrong, its subsystem and a detail."""
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    result = CompilerBisector.do_bisect(is_right)
+    return (result.backend, result.subsystem, result.debug_info) if result else None

@@ -1,0 +1,19 @@
+"""The autograd profiler's raw events."""
+
+from typing import Any
+
+
+def allocations(profile: Any) -> list[int]:
+    """Bytes allocated, or if negative freed, in order, during a profile with `profile_memory`."""
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def operator_spans(profile: Any) -> list[tuple[str, int, int]]:
+    """Name, start and end of each event of a finished autograd profile, without its slow Python parsing."""
+    return [(event.name(), event.start_ns(), event.end_ns()) for event in profile.kineto_results.events()]
+
+
+def is_compiler_span(name: str) -> bool:
+    """Whether a profiler event is the compiler at work, whose operators run on fake tensors."""
+    return name.endswith("(dynamo_timed)")

@@ -1,0 +1,36 @@
+"""Tensors, operators and trees."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "pytree"]
+Call = Callable[..., Any]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts in-place writes. Inference tensors keep no count."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def decomposition(operator: Any) -> Call | None:
+    """The operator in terms of simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for a tensor and its views, also for the fake tensors of a traced graph."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_pytree_node(kind: type) -> bool:
+    return kind in pytree.SUPPORTED_NODES

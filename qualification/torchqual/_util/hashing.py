@@ -1,0 +1,52 @@
+"""Content hashes of tensors, trees and files."""
+
+import hashlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchqual._util.devices import synchronize
+from torchqual._util.tree import flatten, has_storage, plain_tensor
+
+THREADS = 4
+
+
+def hash_tensor(tensor: Tensor) -> str:
+    """By dtype, shape and values; the memory layout does not count."""
+    tensor = plain_tensor(tensor)
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantised weight wraps plain tensors
+        return hash_tree({name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]})
+    digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    if tensor.numel() and not tensor.is_meta:
+        digest.update(
+            tensor.to("cpu", memory_format=torch.contiguous_format, copy=True).view(-1).view(torch.uint8).numpy().data
+        )
+    return digest.hexdigest()
+
+
+def hash_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """A few at a time, since hashing lets go of the interpreter's lock."""
+    dense = {name: tensor for name, tensor in tensors.items() if has_storage(tensor)}
+    for device in {tensor.device for tensor in dense.values()}:
+        synchronize(device)  # the threads do not share this one's stream
+    with ThreadPoolExecutor(THREADS) as pool:
+        hashes = dict(zip(dense, pool.map(hash_tensor, dense.values()), strict=True))
+    return {name: hashes.get(name) or hash_tensor(tensor) for name, tensor in tensors.items()}
+
+
+def hash_tree(tree: Any) -> str:
+    leaves = flatten(tree)
+    return hash_text(repr(list((leaves | hash_tensors(leaves.tensors())).items())))
+
+
+def hash_text(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,1 +1,0 @@
-"""The pytest side: the checklist, and the run that feeds it."""

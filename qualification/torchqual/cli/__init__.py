@@ -1,0 +1,135 @@
+"""The `torchqual` command: check, report and diff."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from torchqual._util.errors import ReportError
+from torchqual._util.version import __version__
+from torchqual.cli.scaffold import RECIPES, ScaffoldError, declaration_source
+from torchqual.report import baseline, github, record, terminal
+from torchqual.report.files import PAGE, read_report, write_report
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Exits 0 for qualified or no regression, 1 otherwise, and 4 for a wrong call, as pytest does."""
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest and args.run is not _check:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return args.run(args, [each for each in rest if each != "--"])
+    except (ReportError, ScaffoldError, OSError) as error:
+        print(f"torchqual: error: {error}", file=sys.stderr)
+        return 4
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="torchqual", description="May this compiled model ship in place of the eager one?"
+    )
+    parser.add_argument("--version", action="version", version=f"torchqual {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    check = commands.add_parser(
+        "check",
+        help="qualify a model that has no test file",
+        epilog="Other options go to pytest: --qualify-device, --qualify-report, -m 'not benchmark' and so on.",
+        allow_abbrev=False,
+    )
+    check.set_defaults(run=_check)
+    add = check.add_argument
+    add(
+        "factory", metavar="MODULE:FACTORY", help="a function or class that returns the model; MODULE may be a .py file"
+    )
+    add("--arg", action="append", default=[], metavar="[KEY=]VALUE", help="an argument for the factory")
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]SHAPE[:DTYPE[:HIGH]]",
+        help="a random argument, such as 1x3x224x224, or 1x64:int64:1000 for integers below 1000",
+    )
+    add("--inputs", action="append", default=[], metavar="FILE", help="saved calls: .pt, .safetensors, .npy or .npz")
+    add(
+        "--recipe",
+        action="append",
+        default=[],
+        choices=list(RECIPES),
+        help="default: inductor, unless --package is given",
+    )
+    add("--package", action="append", default=[], metavar="PT2", help="an existing package to qualify")
+    add("--dtype", choices=("float32", "float16", "bfloat16"), help="cast the model and its floating-point inputs")
+    add("--target", default="forward", help="the method or submodule to compile (default: forward)")
+    add("--write", metavar="FILE", type=Path, help="also keep the matching test file, such as test_model.py")
+
+    report = commands.add_parser("report", help="render a report, or merge several", allow_abbrev=False)
+    report.set_defaults(run=_report)
+    report.add_argument("reports", nargs="+", type=Path, metavar="JSON", help="a report's JSON, or its folder")
+    report.add_argument(
+        "-o", "--output", type=Path, default=Path("reports/latest"), metavar="DIR", help="default: reports/latest"
+    )
+
+    diff = commands.add_parser("diff", help="list what changed between two reports")
+    diff.set_defaults(run=_diff)
+    diff.add_argument("old", type=Path)
+    diff.add_argument("new", type=Path)
+    return parser
+
+
+def _check(args: argparse.Namespace, pytest_args: list[str]) -> int:
+    source = declaration_source(args)
+    with tempfile.TemporaryDirectory(prefix="torchqual-check-") as scratch:
+        if args.write and (
+            args.write.suffix != ".py" or (args.write.exists() and args.write.read_bytes() != source.encode())
+        ):
+            raise ScaffoldError(f"--write {args.write}: name a .py file that does not exist yet")
+        file = args.write or Path(scratch, "test_model.py")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(source, encoding="utf-8")
+        # Without a kept file, the surrounding project's pytest settings and conftest.py have no say.
+        alone = (
+            []
+            if args.write
+            else ["-c", os.devnull, "--rootdir", scratch, "--confcutdir", scratch, "-p", "no:cacheprovider"]
+        )
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            str(file),
+            "-p",
+            "torchqual.plugin",
+            "-q",
+            "--benchmark-quiet",
+            *alone,
+            *pytest_args,
+        ]
+        rerun = {} if args.write else {"TORCHQUAL_COMMAND": shlex.join(["torchqual", *sys.argv[1:]])}
+        return subprocess.run(command, env=os.environ | rerun).returncode
+
+
+def _report(args: argparse.Namespace, _: list[str]) -> int:
+    merged = record.merge([read_report(path) for path in args.reports])
+    write_report(args.output, merged)
+    github.write_job_summary(merged)
+    print(
+        f"torchqual: {merged['verdict']}",
+        *terminal.summary(merged),
+        f"report: {args.output / PAGE}",
+        sep="\n",
+    )
+    return 0 if merged["verdict"] == "qualified" else 1
+
+
+def _diff(args: argparse.Namespace, _: list[str]) -> int:
+    changes = baseline.diff(read_report(args.old), read_report(args.new))
+    for regression, text in sorted(changes, key=lambda change: not change[0]):
+        print(f"{'regression' if regression else 'change':<10}  {terminal.printable(text)}")
+    worse = sum(regression for regression, _ in changes)
+    print(f"{len(changes)} changed, {worse} for the worse")
+    return 1 if worse else 0

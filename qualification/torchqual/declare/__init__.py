@@ -1,0 +1,1 @@
+"""What a user declares: a model, its target, its variants and a sweep."""

@@ -1,0 +1,151 @@
+"""What a variant is given, and what it may declare."""
+
+import itertools
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchqual._util import tree
+from torchqual._util.errors import DeclarationError
+from torchqual.comparison import Bounds
+from torchqual.declare.target import Call, as_model, intercept, locate
+
+
+@dataclass(frozen=True)
+class Store:
+    """Remembers one variant's packages within one run, so that a later process loads them without exporting."""
+
+    folder: Path
+    _count: Iterator[int] = field(default_factory=itertools.count)
+
+    def next_slot(self) -> Path:
+        """Builds happen in the same order in every process, so their position names them."""
+        return self.folder / f"package-{next(self._count)}.path"
+
+    def ship_after_pass(self, built: Path, path: str | os.PathLike[str]) -> None:
+        """Note that `built` is to be copied to `path`, if the variant qualifies."""
+        wanted = self.shipments() | {Path(path).resolve(): built.resolve()}
+        (self.folder / "shipments").write_bytes(pickle.dumps(wanted))
+
+    def shipments(self) -> dict[Path, Path]:
+        """What was built, by the path that it is to be copied to."""
+        file = self.folder / "shipments"
+        return pickle.loads(file.read_bytes()) if file.exists() else {}
+
+
+@dataclass(frozen=True)
+class Example:
+    """The first call that the pipeline makes on the model's `target`."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    target: str = "forward"
+    autocast: torch.dtype | None = None
+    store: Store | None = None
+
+    @property
+    def device(self) -> torch.device:
+        devices = [tensor.device for tensor in tree.tensors_in((self.args, self.kwargs)).values()]
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+class _Captured(BaseException):
+    """Ends the pipeline. Not an Exception, so that its own handlers let it through."""
+
+
+def capture(model: Any, pipeline: Callable[[Any], Any], target: str = "forward") -> Example:
+    """Run `pipeline(model)` up to its first call of the target, and return that call. The target never runs."""
+    model = as_model(model, target)
+    seen: list[Example] = []
+
+    def stop(_: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        device = Example(args, kwargs).device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        with torch.inference_mode(False):
+            seen.append(Example(*tree.clone((args, kwargs)), target=target, autocast=autocast))
+        raise _Captured
+
+    with intercept(*locate(model, target), stop), suppress(_Captured):
+        pipeline(model)
+    if not seen:
+        raise DeclarationError(
+            f"the pipeline never called the model's {target!r}; call it in `run`, "
+            "or set `target` to the method or submodule that `run` does call"
+        )
+    return seen[0]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A device type, and for CUDA the least compute capability and memory."""
+
+    device: str = "cuda"
+    capability: tuple[int, int] | None = None
+    memory_gib: float | None = None
+
+    def lacking(self, device: torch.device) -> str | None:
+        """Why `device` does not do, or None."""
+        if device.type != self.device:
+            return f"needs a {self.device} device; this run is on {device.type}"
+        if device.type != "cuda":
+            return None
+        card = torch.cuda.get_device_properties(device)
+        if self.capability and (card.major, card.minor) < self.capability:
+            wanted = ".".join(map(str, self.capability))
+            return f"needs compute capability {wanted}; {card.name} has {card.major}.{card.minor}"
+        if self.memory_gib and card.total_memory < self.memory_gib * 2**30:
+            return f"needs {self.memory_gib:g} GiB; {card.name} has {card.total_memory / 2**30:.0f} GiB"
+        return None
+
+
+@dataclass(frozen=True)
+class Lossy:
+    """A step that gives up accuracy on purpose, `model -> model`, and how far it may move the eager outputs."""
+
+    step: Callable[[Any], Any]
+    budget: Bounds
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.budget, Bounds) and (self.budget.limits or self.budget.mismatches)):
+            raise DeclarationError("a lossy step needs a budget, such as Bounds(relative_rms=0.05)")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A `build(model, example) -> stand-in`, with declarations. Calling it gives the model that ships."""
+
+    build: Callable[[Any, Example], Any]
+    _: KW_ONLY
+    needs: Hardware | None = None
+    reuses_outputs: bool = False
+    """A later call may overwrite an earlier call's outputs, as CUDA graphs do."""
+    lossy: Lossy | None = None
+    bounds: Bounds | None = None
+    """Replaces the class's bounds for this variant."""
+    known_failure: str | None = None
+    """Why it is expected to fail. It then does not fail the run, until it passes."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The compile options, for the report."""
+    dynamic: bool = False
+    """It builds a package that may have dynamic ranges, which are then swept."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.build):
+            raise DeclarationError(f"Variant needs a callable (model, example) -> stand-in, not {self.build!r}")
+        if not isinstance(self.needs, Hardware | None):
+            raise DeclarationError(f"`needs` takes a Hardware, such as Hardware('cuda'), not {self.needs!r}")
+        if isinstance(inner := self.build, Variant):
+            # Wrapping a recipe adds to its declarations.
+            for name, own in vars(self).items():
+                if name == "build" or not own:
+                    object.__setattr__(self, name, getattr(inner, name))
+
+    def __call__(self, model: Any, example: Example) -> Any:
+        return self.build(self.lossy.step(model) if self.lossy else model, example)

@@ -1,0 +1,1 @@
+"""Child processes: the scheduler, the executors, and one function for each phase."""

@@ -1,0 +1,1 @@
+"""Diagnosis, reproductions and pictures."""

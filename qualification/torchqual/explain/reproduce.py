@@ -1,0 +1,114 @@
+"""What a failure leaves behind: its tensors, and a script that reproduces it with torch alone."""
+
+import pprint
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from torch import Tensor, nn
+
+from torchqual._compat.tensors import pytree
+from torchqual._util.errors import first_line
+from torchqual._util.tree import clone, tensors_in
+from torchqual.declare.declaration import Arguments
+from torchqual.declare.target import entry, locate, modules_of, weights_of
+from torchqual.judge.judge import Judgement
+from torchqual.record.observe import Recording, name_arguments
+from torchqual.record.reference import Reference, record_target_calls
+from torchqual.trial.candidate import Candidate
+
+MOST_BYTES = 2**29
+MOST_CALLS = 16
+
+
+def leave_reproduction(
+    folder: Path,
+    candidate: Candidate,
+    judgement: Judgement,
+    recording: Recording,
+    reference: Reference,
+    calls: list[Arguments],
+    swept: Arguments | None,
+) -> list[str]:
+    """`swept` is the failing input of a sweep. Returns notes on what could not be written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    number = min((finding.call for finding in judgement.failures if finding.call), default=1)
+    calls = [calls[0], swept] if swept else calls[:number]
+    tensors: dict[str, Any] = {"inputs": name_arguments(*calls[-1]).tensors()}
+    for name, side in (("eager", reference.eager), ("compiled", recording), ("golden", reference.golden)):
+        if side and not swept and number <= len(side.calls):
+            call = side.calls[number - 1]
+            tensors[name] = call.outputs.tensors() | call.written.tensors() | call.gradients.tensors()
+    if (size := sum(tensor.nbytes for tensor in tensors_in(tensors).values())) > MOST_BYTES:
+        return [f"the failure's tensors were not saved: {size / 2**20:.0f} MiB is over {MOST_BYTES // 2**20}"]
+    torch.save(tensors, folder / "tensors.pt")
+    try:
+        _write_script(
+            folder, candidate, calls, reference, packaged=bool(recording.calls[0].evidence.entries["package"])
+        )
+    except Exception as error:
+        return [f"no stand-alone script was written: {first_line(error)}"]
+    return []
+
+
+class _Flat(nn.Module):
+    """Tensors in and tensors out, so that loading it needs none of the model's classes."""
+
+    def __init__(self, model: Any, target: str, call: Arguments) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(modules_of(locate(model, target)[0]).values())
+        leaves, layout = pytree.tree_flatten(call)
+
+        def run(tensors: tuple[Tensor, ...]) -> Any:
+            given = iter(tensors)
+            args, kwargs = pytree.tree_unflatten(
+                [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout
+            )
+            return entry(model, target)(*args, **kwargs)
+
+        self.run = run
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensors_in(self.run(tensors)).values())
+
+
+def _write_script(
+    folder: Path, candidate: Candidate, calls: list[Arguments], reference: Reference, *, packaged: bool
+) -> None:
+    subject, settings = candidate.side.subject, candidate.variant.settings
+    side = subject.side(candidate.step)
+    if (size := sum(weight.nbytes for weight in weights_of(side.model).values())) > MOST_BYTES:
+        raise ValueError(f"the weights' {size / 2**20:.0f} MiB is over {MOST_BYTES // 2**20}")
+    made = record_target_calls(side, clone(calls))[0][-MOST_CALLS:]
+
+    def tensors(call: Arguments) -> list[Tensor]:
+        return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor)]
+
+    def signature(call: Arguments) -> list[Any]:
+        return [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in pytree.tree_leaves(call)]
+
+    def export(call: Arguments, name: str) -> None:
+        flat = _Flat(subject.side(candidate.step).model, subject.kind.target, call)
+        torch.export.save(
+            torch.export.export(flat, tuple(tensor.detach().clone() for tensor in tensors(call))), folder / name
+        )
+
+    export(made[-1], "model.pt2")
+    if packaged:  # a package is built on the first call, and then given the others
+        export(made[0], "first.pt2")
+    torch.save([tensors(call) for call in made if signature(call) == signature(made[-1])], folder / "calls.pt")
+    known = ("options", "mode", "backend", "dynamic", "fullgraph")
+    template = jinja2.Template(
+        Path(__file__).with_name("reproduce.py.jinja").read_text(), keep_trailing_newline=True, trim_blocks=True
+    )
+    script = template.render(
+        version=str(torch.__version__),
+        packaged=packaged,
+        gradients=subject.kind.gradients,
+        tolerance=reference.precision.direct[2],
+        compile_kwargs=pprint.pformat(
+            {key: settings[key] for key in known if isinstance(settings.get(key), str | bool | dict)}
+        ),
+    )
+    (folder / "reproduce.py").write_text(script)

@@ -1,1 +1,0 @@
-"""Runs a declaration's calls, observes them and builds variants in child processes. No pytest here."""

@@ -1,0 +1,1 @@
+"""Recordings in, findings out. Pure."""

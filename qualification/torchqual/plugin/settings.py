@@ -1,0 +1,134 @@
+"""The plugin's command-line options. Imports nothing heavy."""
+
+import argparse
+import json
+import math
+import os
+import re
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+SETTINGS = pytest.StashKey["Settings"]()
+STATUS = pytest.StashKey[dict[str, Any]]()
+"""On an item: how its check ended, where a pytest outcome alone would not say."""
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("torchqual", "qualifying compiled models").addoption
+    add("--qualify-device", metavar="DEVICE", help="cpu, cuda or cuda:N (default: cuda if present, else cpu)")
+    add("--qualify-report", metavar="DIR", help="where the HTML and JSON go (default: reports/latest)")
+    add("--qualify-baseline", metavar="JSON", help="an earlier report; fail on what has become worse since")
+    add("--qualify-timeout", metavar="SECONDS", type=_seconds, default=3600.0, help="for each build (default: 3600)")
+    add("--qualify-jobs", metavar="N", type=_count, help="children at once (default: as cores and memory allow)")
+    add("--qualify-cache", metavar="DIR", help="the compile cache when timing is deselected (default: torch's own)")
+    add("--qualify-diagnose", action="store_true", help="find the stage, setting and submodule behind each failure")
+    add("--qualify-shard", metavar="I/N", type=_shard, help="run only the I-th of N shares of the variants")
+    add(
+        "--qualify-option",
+        metavar="KEY=VALUE",
+        type=_option,
+        action="append",
+        default=[],
+        help="an entry of self.options",
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str | None
+    report: Path
+    baseline: dict[str, Any] | None
+    timeout: float
+    jobs: int | None
+    cache: Path | None
+    diagnose: bool
+    shard: tuple[int, int] | None
+    options: dict[str, Any]
+    work: Path
+    """Scratch space that the run's processes share. It is made only when something is qualified."""
+    worker: int | None
+    """The number of this pytest-xdist worker."""
+
+    @classmethod
+    def read(cls, config: pytest.Config) -> "Settings":
+        option, here = config.option, config.invocation_params.dir
+        worker: dict[str, Any] | None = getattr(config, "workerinput", None)
+        baseline = worker and json.loads(worker["torchqual_baseline"])
+        if option.qualify_baseline is not None and not worker:
+            from torchqual._util.errors import ReportError
+            from torchqual.report.files import read_report
+
+            try:
+                baseline = read_report(here / option.qualify_baseline)
+            except ReportError as error:
+                raise pytest.UsageError(f"--qualify-baseline: {error}") from None
+            if not any("outputs" in result for result in baseline["results"]):
+                raise pytest.UsageError(
+                    f"--qualify-baseline: the run behind {option.qualify_baseline} measured nothing"
+                )
+        if option.qualify_device is not None and not worker:
+            from torchqual.execute.environment import resolve_device
+
+            try:
+                resolve_device(option.qualify_device)
+            except ValueError as error:
+                raise pytest.UsageError(f"--qualify-device: {error}") from None
+        return cls(
+            device=option.qualify_device,
+            report=_folder("--qualify-report", here, option.qualify_report) or here / "reports/latest",
+            baseline=baseline,
+            timeout=option.qualify_timeout,
+            jobs=option.qualify_jobs,
+            cache=_folder("--qualify-cache", here, option.qualify_cache),
+            diagnose=option.qualify_diagnose,
+            shard=option.qualify_shard and tuple(option.qualify_shard),
+            options=dict(option.qualify_option),
+            work=Path(
+                worker["torchqual_work"] if worker else f"{tempfile.gettempdir()}/torchqual-{uuid.uuid4().hex[:12]}"
+            ),
+            worker=int(re.sub(r"\D", "", worker["workerid"]) or 0) if worker else None,
+        )
+
+
+def _folder(flag: str, here: Path, text: str | None) -> Path | None:
+    if text is None:
+        return None
+    path = here / os.path.expanduser(text)
+    existing = next(each for each in (path, *path.parents) if each.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise pytest.UsageError(f"{flag}: {existing} is not a folder that can be written to")
+    return path
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e\d+)?", text) or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shard; give 1/3, 2/3 or 3/3, say")
+    return int(found[1]), int(found[2])
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value

@@ -1,0 +1,1 @@
+"""AOTInductor packages: building, checking and calling them."""

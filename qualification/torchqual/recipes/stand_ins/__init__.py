@@ -1,0 +1,1 @@
+"""Models whose target has been replaced."""

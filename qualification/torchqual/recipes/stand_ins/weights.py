@@ -1,0 +1,44 @@
+"""Letting go of eager weights that a package has its own copy of."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchqual.declare.target import shallow_copy
+
+
+def release_weights(root: nn.Module, keep: Iterable[str] = ()) -> int:
+    """Replace the parameters, buffers and tensor attributes under `root` by empty ones, and return their bytes.
+
+    The empty ones keep dtype and device, which pipelines ask a model for. A tensor that is also used outside `root`
+    is only unlinked, so it stays whole there. `keep` names weights or submodules to leave alone.
+    """
+    kept, sizes = tuple(f"{name}." for name in keep), {}
+    slots = [
+        (holder, name, f"{prefix}.{name}.".lstrip("."), tensor)
+        for prefix, module in root.named_modules(remove_duplicate=False)
+        for holder in (module._parameters, module._buffers, vars(module))
+        for name, tensor in holder.items()
+        if isinstance(tensor, Tensor)
+    ]
+    spared = {id(tensor) for _, _, path, tensor in slots if path.startswith(kept)}
+    for holder, name, _, tensor in slots:
+        if id(tensor) not in spared:
+            sizes[id(tensor)] = tensor.numel() * tensor.itemsize
+            empty: Any = Tensor().to(tensor.device, tensor.dtype)
+            holder[name] = nn.Parameter(empty, requires_grad=False) if isinstance(tensor, nn.Parameter) else empty
+    return sum(sizes.values())
+
+
+def hollow_copy(root: nn.Module) -> nn.Module:
+    """The same modules and settings without the weights. `root` stays as it was."""
+
+    def copy(module: nn.Module) -> nn.Module:
+        twin = shallow_copy(module)
+        twin._modules.update({name: copy(child) for name, child in module._modules.items() if child is not None})
+        return twin
+
+    twin = copy(root)
+    release_weights(twin)
+    return twin

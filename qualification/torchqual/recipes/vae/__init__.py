@@ -1,0 +1,1 @@
+"""The channels-last 3D VAE."""

@@ -1,0 +1,1 @@
+"""Run a side and record it: eager, golden or the candidate."""

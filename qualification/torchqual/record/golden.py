@@ -1,0 +1,200 @@
+"""Golden: the eager model with the same rounded weights and inputs, cast up at the target's boundary."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torchqual._compat.tensors import TorchDispatchMode, pytree, version_of, writes_in_place
+from torchqual._util.devices import release_memory
+from torchqual._util.errors import first_line
+from torchqual._util.settings import uses_tf32, without_tf32
+from torchqual._util.tree import map_tensors, tensors_in
+from torchqual.comparison.precision import FLOAT32, TF32, Precision, precision_of
+from torchqual.declare.target import Call, intercept, locate, modules_of, weights_of
+
+T = TypeVar("T")
+Dtypes = list[torch.dtype]
+
+
+@dataclass
+class Boundary:
+    """The dtypes that went into and came out of eager's target, call by call."""
+
+    calls: list[tuple[Dtypes, Dtypes]] = field(default_factory=list)
+    autocast: torch.dtype | None = None
+
+    @contextmanager
+    def listening(self, model: Any, target: str, device: torch.device) -> Iterator[None]:
+        def note(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            given = _dtypes((args, kwargs))
+            if torch.is_autocast_enabled(device.type):
+                self.autocast = torch.get_autocast_dtype(device.type)
+            result = method(*args, **kwargs)
+            self.calls.append((given, _dtypes(result)))
+            return result
+
+        with intercept(*locate(model, target), note):
+            yield
+
+
+def working_dtype(model: Any, target: str, arguments: Any) -> torch.dtype:
+    """The dtype that holds most of the target's weights, or without any, most of its arguments."""
+    for tensors in (weights_of(locate(model, target)[0]), tensors_in(arguments)):
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in tensors.values():
+            if tensor.is_floating_point():
+                sizes[tensor.dtype] += tensor.numel()
+        if sizes:
+            return sizes.most_common(1)[0][0]
+    return torch.float32
+
+
+def working_precision(model: Any, dtype: torch.dtype, boundary: Boundary, device: torch.device) -> Precision:
+    precision = precision_of(boundary.autocast or dtype)
+    layers = [layer for module in modules_of(model).values() for layer in module.modules()]
+    convolutions = any(isinstance(layer, nn.modules.conv._ConvNd | nn.RNNBase) for layer in layers)
+    return TF32 if precision is FLOAT32 and uses_tf32(device, convolutions) else precision
+
+
+def run_golden(
+    make: Callable[[], Any],
+    run: Callable[[Any], T],
+    target: str,
+    boundary: Boundary,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    piped: bool,
+) -> tuple[T | None, str | None]:
+    """`run(make())` in golden precision, and a note where that was not plain sailing.
+
+    `dtype` is the working dtype. With `piped`, results are cast back, since a pipeline goes on with them.
+    """
+    reasons = []
+    for by_operator in (False, True):
+        model = make()
+        if model is None:
+            return None, "no golden: the declaration's `golden` returned None"
+        own = working_dtype(model, target, torch.empty(1, dtype=dtype))
+        high = torch.float32 if dtype.itemsize < 4 and own != torch.float64 else torch.float64
+        try:
+            with _cast_up(model, target, boundary, high, device, piped=piped, by_operator=by_operator):
+                result = run(model)
+        except Exception as error:
+            reasons.append(first_line(error))
+        else:
+            return result, f"golden was cast up one operator at a time, after {reasons[0]}" if reasons else None
+        del model
+        release_memory()
+    return None, f"no golden: {reasons[-1]}"
+
+
+@contextmanager
+def _cast_up(
+    model: Any,
+    target: str,
+    boundary: Boundary,
+    high: torch.dtype,
+    device: torch.device,
+    *,
+    piped: bool,
+    by_operator: bool,
+) -> Iterator[None]:
+    owner, name = locate(model, target)
+    records = iter(boundary.calls)
+
+    def cast(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, returned = next(records, boundary.calls[-1] if boundary.calls else ([], []))
+        # A pipeline that asks the model for its dtype has not rounded the arguments as eager's did.
+        rounded = iter(given if len(given) == len(_dtypes((args, kwargs))) else ())
+        copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+        def up(tensor: Tensor) -> Tensor:
+            eager_dtype = next(rounded, tensor.dtype)
+            if not tensor.is_floating_point() or tensor.dtype == eager_dtype == high:
+                return tensor
+            if id(tensor) not in copies:
+                wide = _widen(tensor.to(eager_dtype) if eager_dtype.is_floating_point else tensor, high)
+                copies[id(tensor)] = (tensor, wide, version_of(wide))
+            return copies[id(tensor)][1]
+
+        args, kwargs = map_tensors(up, (args, kwargs))
+        with torch.autocast(device.type, enabled=False), _Widening(high) if by_operator else nullcontext():
+            result = method(*args, **kwargs)
+        for tensor, wide, version in copies.values():
+            if wide is not tensor and version_of(wide) != version:
+                tensor.detach().copy_(wide.detach())
+        if not piped or len(returned) != len(_dtypes(result)):
+            return result
+        dtypes = iter(returned)
+        return map_tensors(lambda tensor: tensor.to(next(dtypes)), result)
+
+    with nullcontext() if by_operator else _wide_weights(owner, high), without_tf32(), intercept(owner, name, cast):
+        yield
+
+
+class _Widening(TorchDispatchMode):
+    """Casts each operator's operands up as it runs.
+
+    The weights stay as they are, so this needs little memory, and it overrides a dtype that the model hard-codes.
+    """
+
+    def __init__(self, high: torch.dtype) -> None:
+        super().__init__()
+        self.high = high
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.dtype) and value.is_floating_point and value.itemsize < self.high.itemsize:
+                return self.high
+            return _widen(value, self.high) if isinstance(value, Tensor) else value
+
+        if not func.is_view and not writes_in_place(func):
+            args, kwargs = pytree.tree_map(widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _wide_weights(owner: Any, high: torch.dtype) -> Iterator[None]:
+    """They are cast back afterwards, which is exact, since a cached loader hands out the same model again."""
+    modules = [module for root in modules_of(owner).values() for module in root.modules()]
+    slots = [
+        (holder, name, tensor.dtype)
+        for module in modules
+        for holder in (module._parameters, module._buffers, vars(module))
+        for name, tensor in holder.items()
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.itemsize < high.itemsize
+    ]
+
+    def cast(holder: dict[str, Any], name: str, dtype: torch.dtype) -> None:
+        if isinstance(tensor := holder.get(name), Tensor):
+            tensor.data = tensor.data.to(dtype)
+
+    try:
+        for holder, name, _ in slots:
+            cast(holder, name, high)
+        yield
+    finally:
+        for slot in reversed(slots):
+            with suppress(torch.OutOfMemoryError):
+                cast(*slot)
+
+
+def _widen(tensor: Tensor, high: torch.dtype) -> Tensor:
+    return tensor.to(high) if tensor.is_floating_point() and tensor.itemsize < high.itemsize else tensor
+
+
+def _dtypes(tree: Any) -> Dtypes:
+    found: Dtypes = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor.dtype)
+        return tensor
+
+    map_tensors(note, tree)
+    return found

@@ -1,0 +1,1 @@
+"""What differs by back end."""

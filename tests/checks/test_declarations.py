@@ -1,0 +1,177 @@
+"""The members of a declaration, and the messages for wrong ones."""
+
+import itertools
+
+import pytest
+import torch
+from projects import UNTIMED, qualify, write
+from torch import nn
+from trials import CPU, Net, declare, judged, planted, said, traced
+
+from torchqual import aoti, inductor
+from torchqual._util.errors import DeclarationError
+from torchqual.declare.declaration import Subject, check_declaration
+from torchqual.record.reference import record_reference, with_replay
+
+QUICK = inductor(backend="eager")
+
+
+class Coder(nn.Module):
+    scale = 3
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = nn.Linear(16, 16), nn.Linear(16, 4)
+
+    def decode(self, x, *, shift=0):
+        return self.head(self.encoder(x)) + shift
+
+
+@pytest.mark.parametrize("target", ["decode", "head"])
+def test_a_target_is_compiled_and_other_attributes_stay(target):
+    kind = declare(Coder, target=target, run=lambda self, model, x: model.decode(x) * model.scale)
+    assert said(judged(kind, QUICK)) == ""
+
+
+def test_compiling_another_method_than_the_one_that_runs_is_no_pass():
+    assert "not compiled" in said(judged(declare(Coder, target="decode"), traced))
+
+
+def test_inputs_may_be_keywords():
+    kind = declare(Coder, lambda: [{"x": torch.randn(2, 16), "shift": 1}], target="decode")
+    assert said(judged(kind, QUICK)) == ""
+
+
+def test_the_example_is_the_pipelines_first_call_and_advances_no_state():
+    seen = []
+
+    def run(self, model, x):
+        self.count = getattr(self, "count", 0) + 1
+        return model(x[:2] * 0 + self.count)
+
+    assert said(judged(declare(run=run), lambda model, example: (seen.append(example), traced(model))[1])) == ""
+    assert torch.equal(seen[0].args[0], torch.ones(2, 16))
+
+
+def rollout(self, model, x):
+    for _ in range(4):
+        x = model(x)
+    return x
+
+
+def test_an_eager_step_within_a_pipeline_is_no_pass():
+    def every_other(model, example):
+        sides = itertools.cycle([traced(model), model])
+        return lambda x: next(sides)(x)
+
+    assert "2 of the target's 4 calls ran eagerly" in said(judged(declare(run=rollout), every_other))
+
+
+def test_replay_feeds_the_candidate_eagers_calls(tmp_path):
+    subject = with_replay(Subject(declare(run=rollout, replay=True), CPU), tmp_path)
+    given = []
+    found = judged(subject, planted(lambda f, x: (given.append(x), f(x) + 1)[1]))
+    assert len(found.measured) == 12
+    assert len(found.failures) == 12
+    with torch.no_grad():
+        assert torch.equal(given[1], subject.side().model(given[0]))
+
+
+def test_golden_runs_at_higher_precision_on_the_rounded_weights():
+    kind = declare(lambda: nn.Linear(16, 4).bfloat16(), lambda: [torch.randn(2, 16).bfloat16()])
+    subject = Subject(kind, CPU)
+    side = subject.side()
+    expected = side.model.float()(side.calls()[0][0][0].float())
+    assert torch.equal(record_reference(subject).golden.calls[0].outputs["output"], expected)
+
+
+def test_a_hard_coded_dtype_does_not_cost_the_golden():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.bfloat16())
+
+    reference = record_reference(Subject(declare(lambda: Casting(16, 4).bfloat16()), CPU))
+    assert reference.golden.calls[0].outputs["output"].dtype == torch.float32
+    assert "one operator at a time" in reference.notes[0]
+
+
+def test_without_golden_the_default_limits_still_catch_a_fault():
+    kind = declare(golden=lambda self, device: None)
+    assert "there is no golden" in judged(kind, traced).notes[0]
+    assert "by the default limits" in said(judged(kind, planted(lambda f, x: f(x) + 1e-3)))
+
+
+def differing_weights():
+    model = nn.Linear(16, 2)
+    model.bias.data += next(COUNT)
+    return model
+
+
+COUNT = itertools.count()
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (declare(inputs=list), "gave no inputs"),
+        (declare(inputs=lambda: torch.ones(3, 16)), "`inputs` gave a Tensor; give a list"),
+        (declare(inputs=lambda: [[torch.ones(16)]]), "input 1 is a list"),
+        (declare(inputs=lambda: itertools.repeat(torch.ones(16))), "more than 10000 calls"),
+        (declare(inputs=lambda: [torch.ones(16) * next(COUNT)]), "`inputs` gave different inputs"),
+        (declare(differing_weights), r"`model` gave different weights on two calls \(bias"),
+        (declare(lambda: None), "`model` returned None"),
+        (declare(target="decode"), "Sequential has no attribute 'decode'"),
+        (declare(run=lambda self, model, x: x), "the pipeline never called the model"),
+    ],
+)
+def test_a_wrong_model_or_input_says_how_to_mend_it(kind, message):
+    with pytest.raises(DeclarationError, match=message):
+        record_reference(Subject(kind, CPU))
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"variants": {}}, "give a dict"),
+        ({"variants": [traced]}, "give a dict"),
+        ({"variants": {"v": "inductor"}}, "not callable"),
+        ({"variants": {"v": aoti}}, r"call the recipe: aoti\(\), not aoti"),
+        ({"variants": {"v": lambda model: model}}, r"cannot be called with \(model, example\)"),
+        ({"bounds": 0.1}, "`bounds` is 0.1; give a Bounds"),
+        ({"min_speedup": 0}, "a positive number"),
+        ({"carried_caches": "folder"}, "a tuple from"),
+    ],
+)
+def test_a_wrong_member_says_how_to_mend_it(members, message):
+    with pytest.raises(DeclarationError, match=message):
+        check_declaration(declare(**{"variants": {"v": traced}} | members), "v")
+
+
+@pytest.mark.parametrize(
+    ("build", "message"), [(lambda model, example: None, "returned None"), (lambda model, example: aoti(), "apply it")]
+)
+def test_a_variant_that_returns_no_model_says_so(build, message):
+    with pytest.raises(DeclarationError, match=message):
+        judged(Net, build)
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_returns_only_labels_is_told_that_replay_sees_more(tmp_path):
+    write(
+        tmp_path,
+        """
+        class Labels(Net):
+            variants = {"hidden": off_by(1e-3)}
+
+            def run(self, model, x):
+                return model(x).argmax(-1)
+
+        class Replayed(Labels):
+            variants = {"seen": off_by(1e-3)}
+            replay = True
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED)
+    assert ran.verdicts == {"hidden": "qualified", "seen": "failed"}
+    assert "`replay = True` compares" in " ".join(ran.result("hidden")["notes"])
+    assert "`replay = True` compares" not in " ".join(ran.result("seen")["notes"])

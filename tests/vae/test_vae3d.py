@@ -1,0 +1,312 @@
+import copy
+import logging
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from fixtures import video_vae
+from fixtures.checkpoints import CheckpointError
+from torchqual import Example, set_up_vae, vae3d, warm_up_vae
+from torchqual._util.errors import DeclarationError
+from torchqual.recipes.vae.vae3d import SWITCH
+from torchqual.recipes.vae.warm_up import WarmUpError
+
+SIZE = (8, 12)
+SMOKE = {"size": "smoke"}
+
+
+class Posterior:
+    def __init__(self, parameters):
+        self.mean, self.logvar = parameters.chunk(2, dim=1)
+
+
+class PublicVae(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.down = nn.Conv3d(3, 4, (1, 2, 2), stride=(1, 2, 2))
+        self.up = nn.ConvTranspose3d(2, 3, (1, 2, 2), stride=(1, 2, 2))
+
+    def encode(self, video):
+        return Posterior(self.down(video))
+
+    def decode(self, latent):
+        return self.up(latent)
+
+
+class Vae(PublicVae):
+    def encode(self, video):
+        return Posterior(self._encode(video))
+
+    def decode(self, latent):
+        return self._decode(latent)
+
+    def _encode(self, video):
+        return self.down(video)
+
+    def _decode(self, latent):
+        return self.up(latent)
+
+
+class Graphs(CompileCounterWithBackend):
+    """A real backend that keeps the video each graph was traced with."""
+
+    def __init__(self):
+        super().__init__("eager")
+        self.videos = []
+
+    def __call__(self, graph, inputs):
+        traced = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+        self.videos += [each for each in traced if getattr(each, "ndim", 0) == 5 and not isinstance(each, nn.Parameter)]
+        return super().__call__(graph, inputs)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    monkeypatch.delenv(SWITCH, raising=False)
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield Graphs()
+
+
+def video(frames=1, size=SIZE):
+    return torch.randn(1, 3, frames, *size)
+
+
+def latent(frames=1):
+    return torch.randn(1, 2, frames, 4, 6)
+
+
+def channels_last(tensor):
+    return tensor.stride(1) == 1 and tensor.is_contiguous(memory_format=torch.channels_last_3d)
+
+
+@pytest.mark.parametrize(("kind", "methods"), [(Vae, ("_encode", "_decode")), (PublicVae, ("encode", "decode"))])
+def test_three_paths_match_eager_on_channels_last_graphs_of_their_own(kind, methods, graphs):
+    vae, eager, clip, z = kind(), kind(), video(3), latent(2)
+    assert set_up_vae(vae, backend=graphs).methods == methods
+    torch.testing.assert_close(vae.decode(latent=z), eager.decode(z))
+    for encode in (vae.encode, vae.encode_dynamic):
+        posterior = encode(clip)
+        assert type(posterior) is Posterior
+        torch.testing.assert_close(posterior.mean, eager.encode(clip).mean)
+    assert [isinstance(each.shape[4], torch.SymInt) for each in graphs.videos] == [False, False, True]
+    assert all(map(channels_last, [*graphs.videos[:2], vae.down.weight, vae.up.weight]))
+    assert vae.state_dict().keys() == eager.state_dict().keys()
+
+
+def test_static_stays_static_and_one_dynamic_graph_serves_every_size(graphs):
+    vae, sizes = Vae(), [(8, 8), (8, 12), (14, 6)]
+    set_up_vae(vae, backend=graphs)
+    for size in sizes:
+        assert vae.encode_dynamic(video(size=size)).mean.shape[3:] == (size[0] // 2, size[1] // 2)
+    assert graphs.frame_count == 1
+    for size in sizes:
+        vae.encode(video(size=size))
+    assert graphs.frame_count == 4
+
+
+def test_the_default_mode_gives_way_to_the_callers_settings():
+    assert vae3d().settings["mode"] == "max-autotune-no-cudagraphs"
+    assert vae3d(mode="default").settings["mode"] == "default"
+    assert "mode" not in vae3d(options={"max_autotune": True}).settings
+    with pytest.raises(DeclarationError, match="takes no `dynamic`"):
+        vae3d(dynamic=True)
+
+
+def test_an_already_compiled_method_is_unwrapped(graphs):
+    vae, theirs = Vae(), Graphs()
+    vae._encode = torch.compile(vae._encode, backend=theirs)
+    vae.decode = torch.compile(vae.decode, backend=theirs)
+    set_up_vae(torch.compile(vae, backend=theirs), backend=graphs)
+    assert vae._encode.method.__func__ is Vae._encode
+    vae.encode_dynamic(video())
+    vae.decode(latent())
+    assert (graphs.frame_count, theirs.frame_count) == (2, 0)
+
+
+def test_a_second_set_up_does_nothing(graphs):
+    vae = Vae()
+    first, method = set_up_vae(vae, backend=graphs), vae._decode
+    assert set_up_vae(vae, backend="eager") is first
+    assert vae._decode is method
+
+
+def test_a_new_model_with_a_dead_ones_id_is_set_up(graphs):
+    vae = Vae()
+    set_up_vae(vae, backend="eager")
+    # The same address and none of the state: what the allocator hands out after a collection.
+    vars(vae).clear()
+    vae.__init__()
+    set_up_vae(vae, backend=graphs)
+    vae.decode(latent())
+    assert graphs.frame_count == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda vae: pickle.loads(pickle.dumps(vae))])
+def test_a_copy_runs_on_its_own_weights(duplicate, graphs):
+    vae = Vae()
+    set_up_vae(vae, backend="eager")
+    vae.encode_dynamic(video())
+    other = duplicate(vae)
+    for weight in other.parameters():
+        weight.zero_()
+    assert not other.encode_dynamic(video()).mean.any()
+    assert vae.encode_dynamic(video()).mean.any()
+
+
+def test_gradients_still_flow_when_asked_for(graphs):
+    vae, eager, z = Vae(), Vae(), latent()
+    set_up_vae(vae, backend=graphs)
+    with torch.enable_grad():
+        for model in (vae, eager):
+            model.decode(z).square().sum().backward()
+    torch.testing.assert_close(vae.up.weight.grad, eager.up.weight.grad)
+
+
+def test_a_model_without_the_methods_is_refused():
+    with pytest.raises(DeclarationError, match="Linear has no encode and no decode"):
+        set_up_vae(nn.Linear(2, 2))
+    with pytest.raises(DeclarationError, match="target = 'encode', not 'decode'"):
+        vae3d(dynamic_encode=True)(Vae(), Example(target="decode"))
+    with pytest.raises(DeclarationError, match="call set_up_vae"):
+        warm_up_vae(Vae())
+
+
+@pytest.mark.parametrize("cause", ["ROCm", SWITCH])
+def test_on_rocm_or_by_the_switch_everything_stays_eager_and_says_so(cause, graphs, monkeypatch, caplog):
+    if cause == SWITCH:
+        monkeypatch.setenv(SWITCH, "1")
+    else:
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+    vae, clip = Vae(), video()
+    with caplog.at_level(logging.WARNING):
+        assert not set_up_vae(vae, backend=graphs).compiled
+    report = warm_up_vae(vae, SIZE).raise_on_failure()
+    assert cause in caplog.text
+    assert cause in str(report)
+    assert torch.equal(vae.encode_dynamic(clip).mean, Vae().encode(clip).mean)
+    assert vae.down.weight.is_contiguous()
+    assert graphs.frame_count == 0
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_after_warm_up_no_declared_shape_compiles(autocast, graphs):
+    vae = Vae()
+    set_up_vae(vae, backend=graphs)
+    report = warm_up_vae(vae, SIZE, autocast=autocast)
+    assert [(shape.path, shape.frames, shape.size) for shape in report.warmed] == [
+        *(("encode", frames, SIZE) for frames in (1, 9)),
+        *(("decode", frames, SIZE) for frames in (1, 2)),
+        *(("encode_dynamic", 1, size) for size in (SIZE, SIZE[::-1])),
+    ]
+    assert (report.failed, graphs.frame_count) == ((), 5)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), torch.autocast("cpu", enabled=bool(autocast)):
+            vae.encode(video(9))
+            vae.encode(video(9)[:, :, 4:5])
+            vae.encode(torch.randn(1, *SIZE, 3).permute(0, 3, 1, 2)[:, :, None])
+            vae.encode_dynamic(video(size=(20, 10)))
+            assert vae.decode(latent(2)).dtype == (autocast or torch.float32)
+    assert graphs.frame_count == 5
+
+
+def test_more_shapes_than_the_recompile_limit_all_run_compiled(graphs):
+    vae = Vae()
+    set_up_vae(vae, backend=graphs)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        warm_up_vae(vae, SIZE, encode_frames=(), decode_frames=(1, 2, 3), dynamic_sizes=()).raise_on_failure()
+        assert torch._dynamo.config.recompile_limit == 1
+    assert graphs.frame_count == 3
+
+
+def test_a_failure_is_returned_with_its_exception_and_the_rest_warms(graphs):
+    vae = Vae()
+    set_up_vae(vae, backend=graphs)
+    report = warm_up_vae(vae, SIZE, encode_frames=(1,), decode_frames=(), dynamic_sizes=[(1, 1), SIZE])
+    assert [shape.size for shape in report.warmed] == [SIZE, SIZE]
+    with pytest.raises(WarmUpError, match="encode_dynamic 1×1×1 failed") as caught:
+        report.raise_on_failure()
+    assert isinstance(caught.value.__cause__, RuntimeError)
+
+
+def test_a_suppressed_compile_error_is_a_failure(graphs):
+    def broken(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    vae = Vae()
+    set_up_vae(vae, backend=broken)
+    with torch._dynamo.config.patch(suppress_errors=True):
+        report = warm_up_vae(vae, SIZE, encode_frames=(1, 9), decode_frames=(), dynamic_sizes=())
+    assert not report.warmed
+    assert "BackendCompilerFailed" in str(report)
+
+
+def test_a_shape_that_compiles_on_every_call_is_a_failure(graphs):
+    class Counting(Vae):
+        calls = 0
+
+        def _decode(self, latent):
+            self.calls += 1
+            return self.up(latent) * self.calls
+
+    vae = Counting()
+    set_up_vae(vae, backend=graphs)
+    report = warm_up_vae(vae, SIZE, encode_frames=(1,), decode_frames=(1,), dynamic_sizes=())
+    assert [shape.path for shape in report.failed] == ["decode"]
+    assert "compiles again on every call" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"size": 480}, "size: 480 is not a"),
+        ({"dynamic_sizes": (8, 8)}, "dynamic_sizes: 8 is not a"),
+        ({"encode_frames": (0,)}, "encode_frames: 0 is not a positive"),
+        ({"decode_frames": 2}, "decode_frames: 2 is not a list"),
+        ({"autocast": True}, "autocast=True"),
+    ],
+)
+def test_bad_shapes_are_refused_before_anything_runs(arguments, message, graphs):
+    vae = Vae()
+    set_up_vae(vae, backend=graphs)
+    with pytest.raises(DeclarationError, match=message):
+        warm_up_vae(vae, **arguments)
+    assert graphs.frame_count == 0
+
+
+def test_wan_warms_without_graph_breaks_and_its_variant_encodes_dynamically(graphs):
+    eager, vae = video_vae.load_vae(SMOKE, "cpu"), video_vae.load_vae(SMOKE, "cpu")
+    stand_in = vae3d(dynamic_encode=True, backend=graphs, fullgraph=True)(vae, Example(target="encode"))
+    warm_up_vae(vae, (32, 48), encode_frames=(), decode_frames=(1,)).raise_on_failure()
+    for image in video_vae.reference_images(SMOKE, "cpu"):
+        found, wanted = stand_in.encode(image).latent_dist, eager.encode(image).latent_dist
+        assert type(found) is type(wanted)
+        torch.testing.assert_close(found.mean, wanted.mean, atol=0.02, rtol=0)
+    vae.decode(video_vae.latents(SMOKE, "cpu")[0][:, :, :1], return_dict=False)
+    assert graphs.frame_count == 2
+
+
+@pytest.mark.parametrize("subfolder", ["", "vae"])
+def test_a_checkpoint_replaces_the_seeded_weights(subfolder, tmp_path):
+    saved = video_vae.load_vae(SMOKE, "cpu")
+    saved.quant_conv.bias.fill_(3)
+    saved.save_pretrained(tmp_path / subfolder)
+    loaded = video_vae.load_vae({"size": "full", "checkpoints": {"vae": str(tmp_path)}}, "cpu")
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+
+
+def test_a_bad_checkpoint_names_its_cause(tmp_path):
+    def load(path):
+        video_vae.load_vae({**SMOKE, "checkpoints": {"vae": str(path)}}, "cpu")
+
+    with pytest.raises(CheckpointError, match="is not a folder"):
+        load(tmp_path / "absent")
+    with pytest.raises(CheckpointError, match=r"has no config\.json"):
+        load(tmp_path)
+    (tmp_path / "config.json").write_text('{"_class_name": "AutoencoderKL"}')
+    with pytest.raises(CheckpointError, match="holds a AutoencoderKL, not a AutoencoderKLWan"):
+        load(tmp_path)
