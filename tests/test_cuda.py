@@ -30,9 +30,25 @@ def test_the_start_up_gate_frees_the_eager_weights():
     assert matte_clip(model, frames).isfinite().all()
 
 
-def free_bytes():
-    """A package may allocate without torch, and weights may land in blocks that torch already took from the driver."""
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+def memory_in_use():
+    """What this process holds through torch, and what all processes hold on the card in any other way."""
+    free, total = torch.cuda.mem_get_info()
+    return torch.tensor([torch.cuda.memory_allocated(), total - free - torch.cuda.memory_reserved()])
+
+
+def mebibytes_added_by(path):
+    """By loading a package: through torch, and outside it.
+
+    The driver counts other processes too, and they come and go, so this is the median of several loads.
+    """
+    added = []
+    for _ in range(9):
+        release_memory()
+        package, before = Package(path), memory_in_use()
+        package.load("cuda")
+        added.append(memory_in_use() - before)
+        del package
+    return (torch.stack(added).median(dim=0).values / 2**20).tolist()
 
 
 @pytest.mark.parametrize("variant", ["bf16", "fp8"])
@@ -45,20 +61,18 @@ def test_a_second_package_adds_no_second_copy_of_the_weights(variant, tmp_path):
         video_transformer.requests(options, "cuda")[0],
     )
     example = capture(model, lambda model: video_transformer.sample(options, model, noise))
-    packages = VideoTransformer.variants[variant](model, example).forward.packages
+    first, second = VideoTransformer.variants[variant](model, example).forward.packages
     # In another folder it has a weights file of its own, so the measure must show a second copy.
-    unshared = Package(shutil.copytree(packages[1].path.parent, tmp_path / "copy") / packages[1].path.name)
+    unshared = shutil.copytree(second.path.parent, tmp_path / "copy") / second.path.name
+    weights = first.path.with_name("weights.pt").stat().st_size / 2**20
     del model
-    release_memory()
-    free, held = free_bytes(), []
-    for package in (*packages, unshared):
-        package.load("cuda")
-        release_memory()
-        held.append(free - free_bytes())
-    print(f"one package holds {held[0] / 2**20:.0f} MiB, two hold {held[1] / 2**20:.0f} MiB")
-    print(f"a package that shares nothing adds {(held[2] - held[1]) / 2**20:.0f} MiB")
-    assert 0 < held[1] <= 1.1 * held[0]
-    assert held[2] - held[1] > 0.5 * held[0]
+    added = {"first": mebibytes_added_by(first.path)}
+    first.load("cuda")
+    added |= {"second": mebibytes_added_by(second.path), "unshared": mebibytes_added_by(unshared)}
+    print(f"{variant}: {weights:.0f} MiB of weights; MiB added through torch and outside it: {added}")
+    assert sum(added["first"]) == pytest.approx(weights, rel=0.1)
+    assert sum(added["second"]) <= 0.1 * sum(added["first"])
+    assert sum(added["unshared"]) == pytest.approx(weights, rel=0.1)
 
 
 def test_loading_warns_of_another_gpu_and_not_of_this_one(tmp_path, caplog):
