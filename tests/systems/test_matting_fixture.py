@@ -11,10 +11,11 @@ from fixtures.matting.network import load_matting
 from fixtures.matting.pipeline import FRAMES, SIDES, matte_clip
 
 
-def test_the_trained_network_gives_the_clips_matte():
+def test_the_trained_network_gives_the_clips_matte(tmp_path):
     size = (SIDES["smoke"],) * 2
+    uncut = str(write_default_clip(tmp_path / "clip.avi", FRAMES, size))
     with torch.no_grad():
-        alphas = matte_clip(load_matting(torch.device("cpu")), read_frames(None, FRAMES, size))
+        alphas = matte_clip(load_matting(torch.device("cpu")), read_frames(uncut, FRAMES, size))
     truth = np.stack([scene(float(time), size)[1] for time in np.linspace(0, 1, FRAMES)])
     found, subject = alphas.float().numpy().squeeze() > 0.5, truth.squeeze() > 0.5
     assert (found & subject).sum() / (found | subject).sum() > 0.7  # calling everything subject scores 0.16
