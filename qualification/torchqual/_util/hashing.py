@@ -11,15 +11,19 @@ from torch import Tensor
 
 from torchqual._util.devices import synchronize
 from torchqual._util.tree import flatten, has_storage, plain_tensor
+from torchqual._util.tree.tensors import gathered, inner_tensors
 
 THREADS = 4
 
 
 def hash_tensor(tensor: Tensor) -> str:
     """By dtype, shape and values; the memory layout does not count."""
-    tensor = plain_tensor(tensor)
-    if hasattr(tensor, "__tensor_flatten__"):  # a quantised weight wraps plain tensors
-        return hash_tree({name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]})
+    tensor = gathered(tensor)
+    if inner := inner_tensors(tensor):
+        return hash_tree(inner)
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    tensor = plain_tensor(tensor).resolve_conj().resolve_neg()
     digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     if tensor.numel() and not tensor.is_meta:
         digest.update(

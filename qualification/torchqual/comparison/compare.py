@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchqual._util.tree import Branch, Flat, flatten, plain_tensor
+from torchqual._util.tree import Flat, drained, flatten, plain_tensor
 from torchqual.comparison import rule
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.measure import Measurement, block_size, extremes, measure, parts
 from torchqual.comparison.precision import Precision, effective_precision, for_averages
 from torchqual.comparison.results import Comparison, Mismatch, OutputComparison
 from torchqual.comparison.spread import position
+from torchqual.comparison.structure import structure_mismatches
 from torchqual.findings import Basis, Kind, Limit
 
 BASES = {
@@ -49,11 +50,10 @@ def compare(
     """
     if not isinstance(bounds, Bounds | None):
         raise TypeError(f"bounds must be a Bounds, such as Bounds(mean=0.002), not {bounds!r}")
-    ours, theirs = flatten(candidate), flatten(eager)
-    truth = Flat() if golden is None else flatten(golden)
-    samples = [(flatten(drawn), flatten(its_golden)) for drawn, its_golden in draws]
+    ours, theirs, truth, *drawn = _flattened(candidate, eager, golden, *(side for pair in draws for side in pair))
+    samples = list(zip(drawn[::2], drawn[1::2], strict=True))
     judge = _Judge(bounds or Bounds(), precision, scale, device, resampled)
-    judge.mismatches += _structure(ours, theirs)
+    judge.mismatches += structure_mismatches(ours, theirs)
     for path, expected in theirs.tensors().items():
         actual = ours.get(path)
         if isinstance(actual, Tensor):
@@ -62,29 +62,11 @@ def compare(
     return Comparison(tuple(judge.mismatches), tuple(judge.outputs), tuple(judge.notes))
 
 
-def _structure(ours: Flat, theirs: Flat) -> list[Mismatch]:
-    found: list[Mismatch] = []
-    for path in theirs | ours:
-        if any(path.startswith((f"{seen.path}[", f"{seen.path}.")) for seen in found[-1:]):
-            continue  # inside a container that already differs
-        if path not in ours or path not in theirs:
-            if not path.startswith("type(") or path[5:-1] in ours.keys() & theirs.keys():
-                side = "missing from the candidate" if path in theirs else "only in the candidate"
-                found.append(Mismatch(Kind.STRUCTURE, path, f"{_describe((theirs | ours)[path])} is {side}"))
-            continue
-        actual, expected = ours[path], theirs[path]
-        same_type = type(actual) is type(expected)
-        if (isinstance(actual, Tensor) and isinstance(expected, Tensor)) or (same_type and actual == expected):
-            continue
-        kind = Kind.VALUES if same_type and not isinstance(actual, Branch) else Kind.STRUCTURE
-        found.append(Mismatch(kind, path, f"{_describe(actual)}, but eager gives {_describe(expected)}"))
-    return found
-
-
-def _describe(leaf: Any) -> str:
-    if isinstance(leaf, Tensor | Branch):
-        return "a tensor" if isinstance(leaf, Tensor) else f"a {leaf.kind}"
-    return repr(leaf) if len(repr(leaf)) <= 80 else f"{repr(leaf)[:77]}..."
+def _flattened(*results: Any) -> list[Flat]:
+    """A result that is given twice is drained once."""
+    distinct = {id(result): result for result in results}
+    flats = {key: flatten(drained(result)) for key, result in distinct.items()}
+    return [flats[id(result)] for result in results]
 
 
 def _real(tensor: Tensor) -> Tensor:
