@@ -4,7 +4,7 @@ import contextvars
 import copy
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -64,6 +64,17 @@ def written_storages(program: Any) -> set[int]:
                 values = [source.meta.get("val") for source in pytree.tree_leaves(given) if source is not None]
                 written |= {storage_key(value) for value in values if isinstance(value, torch.Tensor)}
     return written
+
+
+@contextmanager
+def watch_package_runs(around: Callable[[Call], Call]) -> Iterator[None]:
+    """Wrap each entry into a package, whoever loaded it."""
+    with ExitStack() as stack:
+        for runner in vars(torch._C._aoti).values():
+            for name in ("run", "boxed_run"):
+                if isinstance(runner, type) and name in vars(runner):
+                    stack.enter_context(patch.object(runner, name, around(getattr(runner, name))))
+        yield
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import sys
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -45,10 +45,9 @@ def original_name(name: str) -> str:
 
 
 @contextmanager
-def watch_compiled_code(around: Callable[[str, Call], Call], on_compile: Callable[[], None]) -> Iterator[None]:
-    """Wrap each entry into compiled code as `around(kind, entry)`: kind is dynamo, inductor or package."""
+def watch_dynamo_graphs(around: Callable[[Call], Call], on_compile: Callable[[], None]) -> Iterator[None]:
+    """Wrap each graph that dynamo hands to a back end, whichever that is."""
     from torch._dynamo.output_graph import OutputGraph
-    from torch._inductor.output_code import CompiledFxGraph
 
     backend = OutputGraph.call_user_compiler
 
@@ -62,15 +61,9 @@ def watch_compiled_code(around: Callable[[str, Call], Call], on_compile: Callabl
         if hasattr(module := getattr(function, "__self__", function), "force_recompile"):
             module.force_recompile(module)
             function = module if function is module else module.forward
-        return around("dynamo", function)
+        return around(function)
 
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(OutputGraph, "call_user_compiler", call_user_compiler))
-        stack.enter_context(patch.object(CompiledFxGraph, "__call__", around("inductor", CompiledFxGraph.__call__)))
-        for runner in vars(torch._C._aoti).values():
-            for name in ("run", "boxed_run"):
-                if isinstance(runner, type) and name in vars(runner):
-                    stack.enter_context(patch.object(runner, name, around("package", getattr(runner, name))))
+    with patch.object(OutputGraph, "call_user_compiler", call_user_compiler):
         yield
 
 

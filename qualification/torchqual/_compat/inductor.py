@@ -65,6 +65,15 @@ def cache_folder() -> Path:
     return Path(cache_dir())
 
 
+@contextmanager
+def watch_inductor_graphs(around: Callable[[Call], Call]) -> Iterator[None]:
+    """Wrap each entry into code that Inductor generated, also from its caches."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    with patch.object(CompiledFxGraph, "__call__", around(CompiledFxGraph.__call__)):
+        yield
+
+
 def cache_counters() -> dict[str, int]:
     """Only these counters are sound in a warm process: a cache hit replays the others from the cold one."""
     from torch._dynamo.utils import counters

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from torchqual._compat.dynamo import compiled_entry, is_compiled_function, watch_compiled_code, watch_fallbacks
+from torchqual._compat.aoti import watch_package_runs
+from torchqual._compat.dynamo import compiled_entry, is_compiled_function, watch_dynamo_graphs, watch_fallbacks
+from torchqual._compat.inductor import watch_inductor_graphs
 from torchqual._compat.profiler import is_compiler_span, operator_spans
 from torchqual.declare.target import Call, intercept, locate, modules_of
 
@@ -47,7 +49,9 @@ class Watch:
             self.current.graphs += 1
 
         with (
-            watch_compiled_code(self._counting, compiled),
+            watch_dynamo_graphs(functools.partial(self._counting, "dynamo"), compiled),
+            watch_inductor_graphs(functools.partial(self._counting, "inductor")),
+            watch_package_runs(functools.partial(self._counting, "package")),
             watch_fallbacks(lambda reason: self.current.fallbacks.append(reason)),
         ):
             yield self
