@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 from torchqual._util.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from torchqual._util.errors import ContractError, DeclarationError, GateError, PackageError, ReportError
+    from torchqual._util.errors import (
+        ContractError,
+        DeclarationError,
+        GateError,
+        PackageError,
+        RecompileLimitError,
+        ReportError,
+        WarmUpError,
+    )
     from torchqual.comparison import Bounds, Comparison, compare
     from torchqual.declare.space import Sweep
     from torchqual.declare.variant import Example, Hardware, Lossy, Variant, capture
@@ -38,7 +46,9 @@ _HOMES = {
     "DeclarationError": "_util.errors",
     "GateError": "_util.errors",
     "PackageError": "_util.errors",
+    "RecompileLimitError": "_util.errors",
     "ReportError": "_util.errors",
+    "WarmUpError": "_util.errors",
     "Hardware": "declare.variant",
     "Lossy": "declare.variant",
     "Package": "recipes.packages.handle",
@@ -78,9 +88,11 @@ __all__ = [
     "Package",
     "PackageError",
     "Qualification",
+    "RecompileLimitError",
     "ReportError",
     "Sweep",
     "Variant",
+    "WarmUpError",
     "aoti",
     "buckets",
     "capture",

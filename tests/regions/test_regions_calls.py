@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import logging
 import pickle
 import weakref
@@ -16,7 +15,7 @@ from torch.testing import assert_close
 
 from torchqual import Example, regions
 from torchqual._compat.dynamo import watch_fallbacks
-from torchqual.recipes.regions import Event, RecompileLimitError, RegionHandle
+from torchqual.recipes.regions import RecompileLimitError, RegionHandle
 
 
 class Switched(Block):
@@ -186,13 +185,6 @@ def test_graphs_that_a_reset_emptied_do_not_count():
     assert (handle.graphs, handle.diagnostics.count("fallback")) == (1, 0)
 
 
-def test_a_switched_off_compiler_is_not_taken_for_compiled_code():
-    model = Stack()
-    regions("blocks", backend="eager").install(model)
-    with torch.compiler.set_stance("force_eager"), forward_raises(RecompileLimitError, match="switched off"):
-        model(sample(3))
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_of_the_model_is_eager_and_uses_its_own_weights(duplicate):
     model = Stack()
@@ -201,28 +193,6 @@ def test_a_copy_of_the_model_is_eager_and_uses_its_own_weights(duplicate):
     torch.nn.init.zeros_(inner(model).ffn[0].weight)
     assert_close(step(twin, sample(3)), step(Stack(), sample(3)))
     assert handle.diagnostics.counts() == {}
-
-
-def test_diagnostics_count_every_outcome_and_reach_the_callback():
-    model, events = Stack(depth=1), []
-    handle = regions("blocks", backend="aot_eager", on_event=events.append).install(model)
-    step(model, sample(3))
-    with torch.no_grad(), pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        model(torch.ones(3, 5))
-    assert events == [
-        Event("blocks.0", "forward", True, "attempted"),
-        Event("blocks.0", "forward", True, "returned"),
-        Event("blocks.0", "recompute", True, "attempted"),
-        Event("blocks.0", "recompute", True, "early_stop"),
-        Event("blocks.0", "forward", False, "attempted"),
-        Event("blocks.0", "forward", False, "failed"),
-    ]
-    assert handle.diagnostics.counts() == dict.fromkeys(events, 1)
-    assert json.loads(json.dumps(handle.diagnostics.rows()))[0] == {**events[4]._asdict(), "count": 1}
-    with pytest.raises(ValueError, match=r"no region is 'blocks\.9'"):
-        handle.diagnostics.count("failed", region="blocks.9")
-    with pytest.raises(ValueError, match="events have no 'mode'"):
-        handle.diagnostics.count("failed", mode="eager")
 
 
 def test_regions_keep_no_tensor_alive():
@@ -236,17 +206,6 @@ def test_regions_keep_no_tensor_alive():
     gc.collect()
     assert [reference() for reference in alive] == [None, None]
     assert handle.diagnostics.count("returned", phase="forward") == 4
-
-
-def test_a_broken_callback_does_not_hide_the_regions_error():
-    def on_event(event):
-        if event.outcome == "failed":
-            raise OSError("the log is full")
-
-    model = Stack()
-    regions("blocks", on_event=on_event).install(model)
-    with torch.no_grad(), pytest.raises(RuntimeError, match=r"(?s)cannot be multiplied.*the log is full"):
-        model(torch.ones(3, 5))
 
 
 def test_the_limit_names_the_size_guard_that_broke():

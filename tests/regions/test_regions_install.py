@@ -11,8 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.testing import assert_close
 
-from torchqual import regions
-from torchqual._util.errors import DeclarationError
+from torchqual import DeclarationError, regions
 
 
 class Stubborn(Block):
@@ -63,7 +62,6 @@ def test_blocks_are_found_by_path_through_wrappers_and_only_once():
         ({"on_event": []}, "function of one event"),
         ({"dynamic": ["a,b"]}, "dotted names"),
         ({"bookkeeping": ["a.b", "a"]}, "both 'a' and a part of it"),
-        ({"cuda_graphs": True}, "use scope='feed_forward'"),
         ({"backend": "eager", "eager_division": True}, "need backend='inductor'"),
         ({"options": {"triton.cudagraphs": True}}, "use cuda_graphs="),
     ],
@@ -71,6 +69,19 @@ def test_blocks_are_found_by_path_through_wrappers_and_only_once():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(DeclarationError, match=message):
         regions(**{"blocks": "blocks", **arguments})
+
+
+@pytest.mark.parametrize("version", ["2.11.0+cu128", "2.11.1"])
+def test_whole_block_cuda_graphs_are_refused_where_they_are_known_to_fail(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(DeclarationError, match="use scope='feed_forward'"):
+        regions("blocks", cuda_graphs=True)
+
+
+@pytest.mark.parametrize("version", ["2.13.0+cpu", "2.110.0"])
+def test_whole_block_cuda_graphs_are_allowed_elsewhere(monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert regions("blocks", cuda_graphs=True).settings["options"]["triton.cudagraphs"]
 
 
 def test_cuda_graphs_declare_their_hardware():
@@ -106,6 +117,8 @@ def wrap_feed_forward(model):
         (id, {"blocks": "layers"}, "Stack has no 'layers'; its submodules are blocks"),
         (id, {"blocks": "training"}, "is a bool, not a module"),
         (id, {"scope": "feed_forward", "feed_forward": "mlp"}, r"blocks\.0\.mlp: Block has no 'mlp'"),
+        (id, {"bookkeeping": "functools.log"}, "nothing that blocks.0 can reach"),
+        (id, {"bookkeeping": "self"}, "nothing that blocks.0 can reach"),
         (id, {"bookkeeping": "meta.log"}, r"start it with one of \['self', 'x', 'metadata'\]"),
     ],
 )

@@ -1,7 +1,9 @@
 """Dynamic metadata, bookkeeping and the size-helper shim."""
 
+import sys
+import threading
 from collections import Counter, defaultdict
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +11,11 @@ from regions_toys import Block, Metadata, Recorder, Stack, forward_raises, inner
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from torchqual import regions
-from torchqual._util.errors import DeclarationError
+from torchqual import DeclarationError, regions
 from torchqual.recipes.regions import RecompileLimitError, plain_int_shim
 
 CONTEXT = SimpleNamespace(sample={"length": 0})
+LOG, CALLS, LOCAL = [], 0, threading.local()
 
 
 class ReadsItsOwnLength(Block):
@@ -125,6 +127,55 @@ def test_counters_on_the_module_and_whole_arguments_can_be_bookkeeping():
     for _ in range(3):
         step(model, sample(3), log)
     assert (inner(model).calls, log) == (13, ["ran"] * 3)
+
+
+@pytest.fixture
+def trainer(monkeypatch):
+    """A trainer's module, whose forward context is replaced at every step and is None between steps."""
+    module = ModuleType("a_trainer.context")
+    module.current = None
+    exec("def get_context():\n    return current", vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(sys.modules, "a_trainer", ModuleType("a_trainer"))
+    sys.modules["a_trainer"].context = module
+    return module
+
+
+def test_bookkeeping_can_be_in_another_modules_global(trainer):
+    get_context = trainer.get_context
+
+    class Logs(Block):
+        def forward(self, x):
+            get_context().log.append(x.shape[0])
+            return self.ffn(x).sin()
+
+    model = Stack(Logs)
+    regions("blocks", bookkeeping="a_trainer.context.current.log", recompile_limit=1, backend="eager").install(model)
+    for length in (3, 5):
+        trainer.current = Metadata(log := ["old"] * length)
+        assert_close(step(model, sample(length)), step(Stack(), sample(length)))
+        assert trainer.current.log is log
+        assert log == ["old"] * length + [length] * 2
+
+
+def test_bookkeeping_can_be_a_global_of_the_forward_itself(monkeypatch):
+    class Logs(Block):
+        def forward(self, x):
+            global CALLS
+            CALLS += 1
+            LOG.append(x.shape[0])
+            LOCAL.log.append("ran")
+            return self.ffn(x).sin()
+
+    monkeypatch.setitem(globals(), "LOG", log := [9])
+    monkeypatch.setitem(globals(), "CALLS", 10)
+    model, LOCAL.log = Stack(Logs), []
+    paths = ["LOG", f"{__name__}.LOG", "CALLS", "LOCAL.log"]  # the first two are one place
+    regions("blocks", bookkeeping=paths, recompile_limit=1, backend="eager").install(model)
+    for length in (3, 5):
+        step(model, sample(length))
+    assert LOG is log
+    assert (LOG, CALLS, LOCAL.log) == ([9, 3, 3, 5, 5], 14, ["ran"] * 4)
 
 
 def test_a_failed_call_leaves_the_bookkeeping_as_it_was():

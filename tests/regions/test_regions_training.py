@@ -9,8 +9,7 @@ from torch.testing import assert_close
 
 from fixtures.training.model import checkpointed_wan, one_rank, shard
 from fixtures.training.steps import batches, train_step
-from torchqual import regions
-from torchqual._util.errors import DeclarationError
+from torchqual import DeclarationError, regions
 from torchqual._util.tree import plain_tensor
 
 CPU = torch.device("cpu")

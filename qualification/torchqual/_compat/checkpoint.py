@@ -1,13 +1,20 @@
-"""Activation checkpointing and its wrappers."""
+"""Activation checkpointing, its wrappers, and the dispatch modes that it may run under."""
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 Call = Callable[..., Any]
+
+
+def whole_block_cuda_graphs_fail() -> bool:
+    """Whether CUDA graphs of a checkpointed block are known to raise: its inputs die at other times in the replay."""
+    return torch.__version__.startswith("2.11.")
 
 
 def unwrap(module: nn.Module) -> tuple[nn.Module, bool]:
@@ -52,3 +59,30 @@ def is_early_stop(error: BaseException) -> bool:
     from torch.utils.checkpoint import _StopRecomputationError
 
     return isinstance(error, _StopRecomputationError)
+
+
+def watching_mode() -> str | None:
+    """The name of a dispatch mode in force that must see every operator, so that dynamo compiles nothing under it."""
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    return next((type(mode).__name__ for mode in _get_current_dispatch_mode_stack() if _watches(mode)), None)
+
+
+@contextmanager
+def guards_blind_to_modes() -> Iterator[None]:
+    """Let graphs run in this thread although a mode watches. The mode sees their library calls, and no fused kernel."""
+    from torch._C._dynamo.guards import set_is_in_mode_without_ignore_compile_internals as let_guards_see_modes
+
+    if not watching_mode():
+        yield
+        return
+    let_guards_see_modes(False)
+    try:
+        yield
+    finally:
+        # The switch is the thread's own, and nothing would turn it off again in one of autograd's threads.
+        let_guards_see_modes(threading.current_thread() is threading.main_thread())
+
+
+def _watches(mode: Any) -> bool:
+    return not mode.is_infra_mode() and not mode.ignore_compile_internals()

@@ -17,6 +17,14 @@ class GateError(RuntimeError):
     """The package could not be built, did not validate, or could not be swapped in."""
 
 
+class RecompileLimitError(RuntimeError):
+    """No graph of a region fits a call, and no other may be compiled."""
+
+
+class WarmUpError(RuntimeError):
+    """A declared shape is not ready to be served by compiled code."""
+
+
 class ReportError(ValueError):
     """A file is not a report that this version can read."""
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from torchqual._compat.checkpoint import whole_block_cuda_graphs_fail
 from torchqual._util.errors import DeclarationError
 from torchqual.recipes.regions.diagnostics import Event
 
@@ -43,10 +46,10 @@ class Plan:
             raise DeclarationError(f"regions(recompile_limit={limit!r}): give a positive integer, or None")
         if self.on_event is not None and not callable(self.on_event):
             raise DeclarationError(f"regions(on_event={self.on_event!r}): give a function of one event")
-        if self.cuda_graphs and self.scope == "block":
+        if self.cuda_graphs and self.scope == "block" and whole_block_cuda_graphs_fail():
             raise DeclarationError(
-                "regions: recording a whole checkpointed block as a CUDA graph fails, as its inputs are freed "
-                "meanwhile; use scope='feed_forward', or cuda_graphs=False"
+                f"regions: on torch {torch.__version__}, recording a whole checkpointed block as a CUDA graph fails, "
+                "as its inputs are freed meanwhile; use scope='feed_forward', or cuda_graphs=False"
             )
         if self.backend != "inductor" and (self.cuda_graphs or self.eager_division or self.options):
             raise DeclarationError("regions: cuda_graphs, eager_division and options need backend='inductor'")

@@ -1,19 +1,27 @@
 """The forward that stands in for one region's own."""
 
 import inspect
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from torchqual._compat.checkpoint import current_checkpoint, in_backward, is_early_stop, replace_recomputation
-from torchqual._util.errors import first_line
+from torchqual._compat.checkpoint import (
+    current_checkpoint,
+    guards_blind_to_modes,
+    in_backward,
+    is_early_stop,
+    replace_recomputation,
+    watching_mode,
+)
+from torchqual._util.errors import RecompileLimitError, first_line
 from torchqual.recipes.inductor import copying_outputs
 from torchqual.recipes.regions.bookkeeping import Bookkeeping
 from torchqual.recipes.regions.diagnostics import Diagnostics, Event
-from torchqual.recipes.regions.graphs import Graph, Graphs, NoGraph, RecompileLimitError
+from torchqual.recipes.regions.graphs import Graph, Graphs, NoGraph, Watched
 from torchqual.recipes.regions.plan import Plan
 
 
@@ -52,55 +60,71 @@ class Region:
         event = Event(self.name, phase, torch.is_grad_enabled(), "attempted")
         self._diagnostics.record(event)
         try:
-            if event.grad:
-                visit = self._visits.setdefault(checkpoint, Visit()) if checkpoint else Visit()
-                result = self._with_gradients(event, visit, recomputation, args, kwargs)
-            else:
+            if not event.grad:
                 result = self._forward(*args, **kwargs)
+            elif recomputation:
+                result = self._recompute(event, self._visit(checkpoint).replay(recomputation), args, kwargs)
+            else:
+                result = self._first_run(event, self._visit(checkpoint), args, kwargs)
         except BaseException as error:
             self._record_error(event, error)
             raise
-        self._diagnostics.record(event._replace(outcome="returned"))
+        self._diagnostics.record(replace(event, outcome="returned"))
         return result
 
-    def _with_gradients(
-        self, event: Event, visit: Visit, recomputation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        # Compiled and eager forwards save different tensors, so a recomputation must do as its forward did.
-        graph = visit.replay(recomputation) if recomputation else None
-        if graph or not recomputation:
-            try:
-                with self._bookkeeping.swapped(args, kwargs) as arguments:
-                    graph, result = self._graphs.call(graph, self._forward, *arguments)
-            except NoGraph as reason:
-                self._allow_fallback(reason, recomputation)
-            else:
-                if not recomputation:
-                    visit.graphs.append(graph)
-                return copying_outputs(lambda *_: result)(args, kwargs) if self.plan.cuda_graphs else result
-            visit.graphs.append(None)
-        self._diagnostics.record(event._replace(outcome="fallback"))
-        return self._forward(*args, **kwargs)
+    def _visit(self, checkpoint: Any) -> Visit:
+        return self._visits.setdefault(checkpoint, Visit()) if checkpoint else Visit()
 
-    def _allow_fallback(self, reason: NoGraph, recomputation: Any) -> None:
-        if recomputation:
+    def _first_run(self, event: Event, visit: Visit, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            if mode := watching_mode():
+                raise Watched(f"the dispatch mode {mode} must see every operator")
+            graph, result = self._run_compiled(None, args, kwargs)
+        except NoGraph as reason:
+            if self.plan.on_limit == "raise" and not isinstance(reason, Watched):
+                raise RecompileLimitError(
+                    f"{self.name}: {reason}. Name what varies in dynamic= or bookkeeping=, "
+                    "raise recompile_limit, or set on_limit='eager'"
+                ) from None
+            self._graphs.report_fallback(self.name, reason)
+            cause = str(reason)
+        else:
+            visit.graphs.append(graph)
+            return result
+        visit.graphs.append(None)
+        return self._fall_back(event, cause, args, kwargs)
+
+    def _recompute(self, event: Event, graph: Graph | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Compiled and eager forwards save different tensors, so a recomputation must do as its forward did."""
+        if graph is None:
+            return self._fall_back(event, "its forward ran eagerly", args, kwargs)
+        try:
+            # A mode that was entered only for the backward would break the guards of the forward's graph.
+            with guards_blind_to_modes():
+                return self._run_compiled(graph, args, kwargs)[1]
+        except NoGraph as reason:
             raise RecompileLimitError(
                 f"{self.name} ran compiled, so it cannot be recomputed eagerly, but {reason}. "
                 "Something that it reads changed after the forward; if that is a log, name it in bookkeeping="
             ) from None
-        if self.plan.on_limit == "raise":
-            raise RecompileLimitError(
-                f"{self.name}: {reason}. Name what varies in dynamic= or bookkeeping=, "
-                "raise recompile_limit, or set on_limit='eager'"
-            ) from None
-        self._graphs.report_fallback(self.name, reason)
+
+    def _run_compiled(self, first: Graph | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Graph, Any]:
+        with self._bookkeeping.swapped(args, kwargs) as arguments:
+            graph, result = self._graphs.call(first, self._forward, *arguments)
+        if self.plan.cuda_graphs:
+            return graph, copying_outputs(lambda *_: result)(args, kwargs)
+        return graph, result
+
+    def _fall_back(self, event: Event, cause: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        self._diagnostics.record(replace(event, outcome="fallback", error=cause))
+        return self._forward(*args, **kwargs)
 
     def _record_error(self, event: Event, error: BaseException) -> None:
         if is_early_stop(error):
-            self._diagnostics.record(event._replace(outcome="early_stop"))
+            self._diagnostics.record(replace(event, outcome="early_stop"))
             return
         try:
-            self._diagnostics.record(event._replace(outcome="failed"))
+            self._diagnostics.record(replace(event, outcome="failed", error=first_line(error)))
         except Exception as second:
             error.add_note(f"on_event also failed: {first_line(second)}")
 
