@@ -2,6 +2,8 @@
 
 import logging
 import types
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -42,8 +44,8 @@ class VaeSetup:
 
     def __str__(self) -> str:
         if self.eager_reason:
-            return f"encode, decode and encode_dynamic stay eager, in the default layout: {self.eager_reason}"
-        return f"{' and '.join(self.methods)} are compiled, in channels_last_3d"
+            return f"every path stays eager, in the default layout: {self.eager_reason}"
+        return f"compiled, in channels_last_3d: {' and '.join(self.methods)}"
 
 
 def vae3d(*, dynamic_encode: bool = False, **compile_kwargs: Any) -> Variant:
@@ -71,7 +73,7 @@ def vae3d(*, dynamic_encode: bool = False, **compile_kwargs: Any) -> Variant:
 
 
 def set_up_vae(vae: Any, **compile_kwargs: Any) -> VaeSetup:
-    """Compile `vae` in place, and give it `encode_dynamic`. A second call does nothing.
+    """Compile `vae` in place, and give it `encode_dynamic` if it can encode. A second call does nothing.
 
     Call it once the weights have their device and dtype. Compiling itself happens on first use: see `warm_up_vae`.
     """
@@ -79,23 +81,35 @@ def set_up_vae(vae: Any, **compile_kwargs: Any) -> VaeSetup:
     if done := setup_of(vae):
         return done
     options = _options(compile_kwargs)
-    if missing := [name for name in ("encode", "decode") if not callable(getattr(vae, name, None))]:
+    halves = [name for name in ("encode", "decode") if callable(getattr(vae, name, None))]
+    if not halves:
         raise DeclarationError(
-            f"vae3d needs a model with `encode` and `decode` methods; {type(vae).__name__} has no "
-            f"{' and no '.join(missing)}. For a pipeline, pass its `vae`"
+            f"vae3d needs a model with an `encode` or a `decode` method; {type(vae).__name__} has no encode and no "
+            "decode. For a pipeline, pass its `vae`"
         )
     if reason := _eager_reason():
         setup = VaeSetup((), reason)
         log.warning("%s: %s", type(vae).__name__, setup)
     else:
-        setup = _compile(vae, options)
+        setup = _compile(vae, halves, options)
+    if "encode" in halves:
+        vars(vae)["encode_dynamic"] = EncodeBy(vae, "dynamic")
     # On the object, not in a table of ids: a new model can have a dead one's id.
-    vars(vae).update(encode_dynamic=EncodeBy(vae, "dynamic"), torchqual_vae_setup=setup)
+    vars(vae)["torchqual_vae_setup"] = setup
     return setup
 
 
 def setup_of(vae: Any) -> VaeSetup | None:
     return getattr(vae, "torchqual_vae_setup", None)
+
+
+@contextmanager
+def by_route(route: Route) -> Iterator[None]:
+    token = _route.set(route)
+    try:
+        yield
+    finally:
+        _route.reset(token)
 
 
 class EncodeBy:
@@ -105,21 +119,18 @@ class EncodeBy:
         self.vae, self.route = vae, route
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        token = _route.set(self.route)
-        try:
+        with by_route(self.route):
             return self.vae.encode(*args, **kwargs)
-        finally:
-            _route.reset(token)
 
 
 class _Compiled:
     """Stands for one method. An object, not a closure, so that a copy of the VAE runs on the copy's weights."""
 
-    def __init__(self, vae: Any, name: str, method: Call, options: dict[str, Any]) -> None:
-        self.vae, self.name, self.method, self.options = vae, name, method, options
+    def __init__(self, vae: Any, name: str, method: Call, options: Mapping[str, Any]) -> None:
+        self.vae, self.name, self.method, self.options = vae, name, method, dict(options)
         self.functions: dict[Route, Call] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "functions": {}}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,16 +170,17 @@ def _channels_last(value: Any, route: Route) -> Any:
     video = torch.empty(value.shape, dtype=value.dtype, device=value.device, memory_format=torch.channels_last_3d)
     video.copy_(value)
     if route == "dynamic":
-        prefer_dynamic(video, (3, 4))
+        # An image has a graph of its own. Clips share one, where the VAE's loop over chunks lets them.
+        prefer_dynamic(video, (3, 4) if video.shape[2] == 1 else (2, 3, 4))
     return video
 
 
-def _compile(vae: Any, options: dict[str, Any]) -> VaeSetup:
+def _compile(vae: Any, halves: list[str], options: Mapping[str, Any]) -> VaeSetup:
     reuse_autotuning()
     for module in modules_of(vae).values():
         torch.nn.utils.convert_conv3d_weight_memory_format(module, torch.channels_last_3d)
     names = []
-    for public in ("encode", "decode"):
+    for public in halves:
         # The public method wraps hooks and result classes around the private one, and those break graphs.
         name = f"_{public}" if callable(getattr(vae, f"_{public}", None)) else public
         outer = getattr(vae, public)
@@ -179,12 +191,13 @@ def _compile(vae: Any, options: dict[str, Any]) -> VaeSetup:
     return VaeSetup(tuple(names))
 
 
-def _options(compile_kwargs: dict[str, Any]) -> dict[str, Any]:
+def _options(compile_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if "dynamic" in compile_kwargs:
         raise DeclarationError("vae3d takes no `dynamic`: encode and decode are static, and encode_dynamic is dynamic")
     # Only Inductor has modes, and torch.compile takes a mode or options, not both.
-    own = "options" in compile_kwargs or compile_kwargs.get("backend", "inductor") != "inductor"
-    return dict(compile_kwargs) if own else {"mode": MODE, **compile_kwargs}
+    if "options" in compile_kwargs or compile_kwargs.get("backend", "inductor") != "inductor":
+        return dict(compile_kwargs)
+    return {"mode": MODE, **compile_kwargs}
 
 
 def _eager_reason() -> str | None:

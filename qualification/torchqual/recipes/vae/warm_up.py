@@ -10,17 +10,17 @@ import torch
 
 from torchqual._compat.dynamo import graphs_compiled, never_falling_back
 from torchqual._util.devices import own_random_state, synchronize
-from torchqual._util.errors import DeclarationError, first_line
-from torchqual._util.tree import tensors_in
+from torchqual._util.errors import DeclarationError, WarmUpError, first_line
 from torchqual.declare.target import parameters_of
-from torchqual.recipes.vae.vae3d import EncodeBy, setup_of
+from torchqual.recipes.vae.latents import LatentShape, lacks_encoder, shape_from_decoding, shape_from_encoding
+from torchqual.recipes.vae.vae3d import by_route, setup_of
 
 # The first pass compiles; the second may, where the first call left state behind; the third must not.
 PASSES = 3
+ENCODE_FRAMES, DECODE_FRAMES = (1, 9), (1, 2)
 
-
-class WarmUpError(RuntimeError):
-    """A declared shape is not ready to be served by compiled code."""
+ByHalf = torch.dtype | None | Mapping[str, torch.dtype | None]
+"""One dtype for both halves of the VAE, or one under each of "encode" and "decode"."""
 
 
 @dataclass
@@ -54,59 +54,61 @@ class WarmUp:
         return self
 
     def __str__(self) -> str:
-        note = [f"nothing was compiled: {self.eager_reason}"] if self.eager_reason else []
-        return "\n".join([*note, *map(str, self.warmed + self.failed)])
+        lines = [str(shape) for shape in self.warmed + self.failed]
+        if self.eager_reason:
+            lines.insert(0, f"nothing was compiled: {self.eager_reason}")
+        return "\n".join(lines)
 
 
 def warm_up_vae(
     vae: Any,
     size: tuple[int, int] = (480, 832),
     *,
-    encode_frames: Iterable[int] = (1, 9),
-    decode_frames: Iterable[int] = (1, 2),
+    encode_frames: Iterable[int] | None = None,
+    decode_frames: Iterable[int] | None = None,
     dynamic_sizes: Iterable[tuple[int, int]] | None = None,
-    autocast: torch.dtype | None = None,
-    dtype: torch.dtype | None = None,
+    dynamic_frames: Iterable[int] | None = None,
+    latent_shape: LatentShape | None = None,
+    autocast: ByHalf = None,
+    dtype: ByHalf = None,
     batch: int = 1,
     channels: int = 3,
     call_kwargs: Mapping[str, Any] | None = None,
 ) -> WarmUp:
     """Run each declared shape until none compiles any more. One failure does not stop the others.
 
-    Sizes are (height, width) in pixels; `dynamic_sizes` defaults to `size` in both orientations. `decode_frames` counts
-    latent frames. `dtype` is that of the inputs, by default the weights'.
+    Sizes are (height, width) in pixels, and `decode_frames` counts latent frames. `dtype` is that of the inputs, by
+    default the weights'. By default, a half that the VAE lacks is left out. docs/vae3d.md gives the other defaults.
     """
     setup = setup_of(vae)
     if setup is None:
         raise DeclarationError(f"call set_up_vae on this {type(vae).__name__} before warm_up_vae")
-    if autocast not in (None, torch.float16, torch.bfloat16):
-        raise DeclarationError(f"autocast={autocast!r}: give torch.bfloat16, torch.float16 or None")
     size = _size("size", size)
-    sizes = dict.fromkeys((size, size[::-1])) if dynamic_sizes is None else dynamic_sizes
-    for name, value in (("encode_frames", encode_frames), ("decode_frames", decode_frames), ("dynamic_sizes", sizes)):
-        if not isinstance(value, Iterable):
-            raise DeclarationError(f"{name}: {value!r} is not a list")
-    shapes = [
-        *(WarmedShape("encode", _count("encode_frames", frames), size) for frames in encode_frames),
-        *(WarmedShape("decode", _count("decode_frames", frames), size) for frames in decode_frames),
-        *(WarmedShape("encode_dynamic", 1, _size("dynamic_sizes", each)) for each in sizes),
-    ]
-    weight = next((each for each in parameters_of(vae).values() if each.is_floating_point()), torch.empty(0))
-    zeros = functools.partial(torch.zeros, device=weight.device, dtype=dtype or weight.dtype)
-    pixels = (_count("batch", batch), _count("channels", channels))
+    if latent_shape is not None:
+        latent_shape = _latent_shape(latent_shape)
+    calls = _Calls(vae, size, _count("batch", batch), _count("channels", channels), autocast, dtype, call_kwargs or {})
 
-    @functools.cache
-    def latent_shape() -> torch.Size:
-        frames = shapes[0].frames if shapes[0].path == "encode" else 1
-        return _latent(EncodeBy(vae, "eager")(zeros(*pixels, frames, *size))).shape
+    with own_random_state(calls.device), never_falling_back():
+        encodes = _counts("encode_frames", encode_frames, ENCODE_FRAMES if calls.can_encode else ())
+        decodes = _counts("decode_frames", decode_frames, DECODE_FRAMES if calls.can_decode else ())
+        clips = _counts("dynamic_frames", dynamic_frames, (1, *encodes))
+        if dynamic_sizes is None:
+            dynamic_sizes = dict.fromkeys((size, size[::-1])) if calls.can_encode else ()
+        sizes = [_size("dynamic_sizes", each) for each in _listed("dynamic_sizes", dynamic_sizes)]
+        shapes = [
+            *(WarmedShape("encode", frames, size) for frames in encodes),
+            *(WarmedShape("decode", frames, size) for frames in decodes),
+            *(WarmedShape("encode_dynamic", frames, each) for frames in clips for each in sizes),
+        ]
 
-    def run(shape: WarmedShape) -> None:
-        with torch.no_grad(), torch.autocast(weight.device.type, autocast, enabled=autocast is not None):
-            like = latent_shape() if shape.path == "decode" else (*pixels, 0, *shape.size)
-            getattr(vae, shape.path)(zeros(*like[:2], shape.frames, *like[3:]), **(call_kwargs or {}))
-        synchronize(weight.device)
+        @functools.cache
+        def latent() -> LatentShape:
+            return latent_shape or calls.find_latent_shape(encodes[0] if encodes else 1)
 
-    with own_random_state(weight.device), never_falling_back():
+        def run(shape: WarmedShape) -> None:
+            extents = latent() if shape.path == "decode" else (channels, *shape.size)
+            calls.on_zeros(shape.path, shape.frames, *extents)
+
         for _ in range(PASSES):
             compiled = [shape for shape in shapes if not shape.error and _compiles(run, shape)]
             if not compiled:
@@ -120,6 +122,51 @@ def warm_up_vae(
     )
 
 
+class _Calls:
+    """Calls the VAE as the service will."""
+
+    def __init__(
+        self,
+        vae: Any,
+        size: tuple[int, int],
+        batch: int,
+        channels: int,
+        autocast: ByHalf,
+        dtype: ByHalf,
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self._vae, self._size, self._batch, self._channels, self._kwargs = vae, size, batch, channels, kwargs
+        self._autocast, self._dtype = _by_half("autocast", autocast), _by_half("dtype", dtype)
+        if not set(self._autocast.values()) <= {None, torch.float16, torch.bfloat16}:
+            raise DeclarationError(f"autocast={autocast!r}: give torch.bfloat16, torch.float16 or None")
+        weight = next((each for each in parameters_of(vae).values() if each.is_floating_point()), torch.empty(0))
+        self.device, self._weight_dtype = weight.device, weight.dtype
+
+    @functools.cached_property
+    def can_encode(self) -> bool:
+        with by_route("eager"):
+            return not lacks_encoder(self._vae, lambda: self.on_zeros("encode", 1, self._channels, *self._size))
+
+    @property
+    def can_decode(self) -> bool:
+        return callable(getattr(self._vae, "decode", None))
+
+    def find_latent_shape(self, frames: int) -> LatentShape:
+        with by_route("eager"):
+            if self.can_encode:
+                return shape_from_encoding(self.on_zeros("encode", frames, self._channels, *self._size))
+            return shape_from_decoding(self._vae, functools.partial(self.on_zeros, "decode", 1), self._size)
+
+    def on_zeros(self, path: str, frames: int, channels: int, height: int, width: int) -> object:
+        half = "decode" if path == "decode" else "encode"
+        autocast, dtype = self._autocast[half], self._dtype[half] or self._weight_dtype
+        with torch.no_grad(), torch.autocast(self.device.type, autocast, enabled=autocast is not None):
+            zeros = torch.zeros(self._batch, channels, frames, height, width, device=self.device, dtype=dtype)
+            result = getattr(self._vae, path)(zeros, **self._kwargs)
+        synchronize(self.device)
+        return result
+
+
 def _compiles(run: Callable[[WarmedShape], None], shape: WarmedShape) -> bool:
     """Run one shape, and note its time and any failure. True if that compiled a graph."""
     graphs, start = graphs_compiled(), time.perf_counter()
@@ -131,15 +178,24 @@ def _compiles(run: Callable[[WarmedShape], None], shape: WarmedShape) -> bool:
     return not shape.error and graphs_compiled() > graphs
 
 
-def _latent(encoded: Any) -> torch.Tensor:
-    """The latent in what `encode` returns: a tensor or a distribution, bare or inside a tuple or an output class."""
-    encoded = encoded[0] if isinstance(encoded, tuple | list) else getattr(encoded, "latent_dist", encoded)
-    if not isinstance(encoded, torch.Tensor):
-        encoded = getattr(encoded, "mean", encoded)
-    for tensor in tensors_in(encoded).values():
-        if tensor.dim() == 5:
-            return tensor
-    raise WarmUpError(f"encode returned a {type(encoded).__name__} with no 5-D latent, so decode's shape is unknown")
+def _by_half(name: str, given: ByHalf) -> dict[str, torch.dtype | None]:
+    halves = dict(given) if isinstance(given, Mapping) else {"encode": given, "decode": given}
+    if halves.keys() != {"encode", "decode"} or not all(
+        isinstance(each, torch.dtype | None) for each in halves.values()
+    ):
+        raise DeclarationError(f"{name}={given!r}: give a dtype or None, or a dict of one for 'encode' and 'decode'")
+    return halves
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, Iterable):
+        raise DeclarationError(f"{name}: {values!r} is not a list")
+    return list(values)
+
+
+def _counts(name: str, values: Any, default: Iterable[int]) -> list[int]:
+    counts = [_count(name, value) for value in _listed(name, default if values is None else values)]
+    return list(dict.fromkeys(counts))
 
 
 def _count(name: str, value: Any) -> int:
@@ -152,3 +208,10 @@ def _size(name: str, value: Any) -> tuple[int, int]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise DeclarationError(f"{name}: {value!r} is not a (height, width) pair")
     return _count(name, value[0]), _count(name, value[1])
+
+
+def _latent_shape(value: Any) -> LatentShape:
+    if not isinstance(value, tuple | list) or len(value) != 3:
+        raise DeclarationError(f"latent_shape: {value!r} is not (channels, height, width)")
+    channels, height, width = (_count("latent_shape", each) for each in value)
+    return channels, height, width
