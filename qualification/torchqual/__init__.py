@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         PackageError,
         RecompileLimitError,
         ReportError,
+        UnsupportedTorchError,
         WarmUpError,
     )
     from torchqual.comparison import Bounds, Comparison, compare
@@ -48,6 +49,7 @@ _HOMES = {
     "PackageError": "_util.errors",
     "RecompileLimitError": "_util.errors",
     "ReportError": "_util.errors",
+    "UnsupportedTorchError": "_util.errors",
     "WarmUpError": "_util.errors",
     "Hardware": "declare.variant",
     "Lossy": "declare.variant",
@@ -91,6 +93,7 @@ __all__ = [
     "RecompileLimitError",
     "ReportError",
     "Sweep",
+    "UnsupportedTorchError",
     "Variant",
     "WarmUpError",
     "aoti",

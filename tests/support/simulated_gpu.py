@@ -11,7 +11,7 @@ from torch._inductor.runtime.hints import DeviceProperties, HeuristicType
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner, StaticTritonCompileResult, cached_autotune
 from torch._inductor.triton_bundler import TritonBundler
 
-H100 = DeviceProperties("cuda", None, 132, 90, 9, 65536, 2048, 1024, 32)
+H100 = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,6 +56,9 @@ class Timed(CachingAutotuner):
     """`fastest` is the block size that wins. Changing it between starts stands for timing noise."""
 
     fastest, timings = 512, 0
+
+    def get_device_interface(self):
+        return SimpleNamespace(exchange_device=lambda index: index, maybe_exchange_device=lambda index: index)
 
     def bench(self, launcher, *args, **kwargs):
         self.timings += 1

@@ -15,17 +15,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from other_torch import probed_afresh, without
 from simulated_gpu import Config, Timed, compile_graph, fresh, launch, launcher_of, restore
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import autotune_cache, triton_compat, triton_heuristics
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner, StaticTritonCompileResult
 from torch.compiler._cache import CacheArtifactManager
 
 from torchqual import Example, inductor, reuse_autotuning
-from torchqual.recipes.tuning import autotune
+from torchqual.recipes.tuning import autotune, descents
 
 OLD_TORCH = torch.__version__ < "2.12"
-pytestmark = pytest.mark.skipif(torch.__version__ >= "2.14", reason="the repair leaves this torch alone")
+pytestmark = pytest.mark.internals
 needs_triton = pytest.mark.skipif(not triton_compat.HAS_TRITON, reason="Triton is not installed")
 
 
@@ -97,11 +99,11 @@ def cache_carried_as_artifacts(cache, monkeypatch):
 
 
 STOCK_RETUNES = {
-    same_kernel_in_two_graphs: OLD_TORCH,
+    same_kernel_in_two_graphs: True,
     one_candidate_then_descent: OLD_TORCH,
     descent_confirms_a_candidate: OLD_TORCH,
     a_candidate_does_not_compile: True,
-    reduction_gains_a_candidate: True,
+    reduction_gains_a_candidate: torch.__version__ < "2.14",
     cache_moved: True,
     cache_carried_as_artifacts: True,
 }
@@ -114,12 +116,13 @@ def test_a_warm_start_times_nothing_and_launches_what_the_cold_one_did(restart, 
     assert launch(warm, fastest=2048) == (chosen, 0)
 
 
-@pytest.mark.parametrize("restart", [restart for restart, retunes in STOCK_RETUNES.items() if retunes])
-def test_without_the_repair_a_warm_start_tunes_again(restart, cache, monkeypatch):
+@pytest.mark.parametrize("restart", STOCK_RETUNES)
+def test_without_the_repair_a_warm_start_tunes_again_where_the_docs_say_so(restart, cache, monkeypatch):
     chosen, warm = restart(cache, monkeypatch)
     launched, timings = launch(warm, fastest=2048)
-    assert timings > 0
-    assert launched != chosen
+    assert (timings > 0) == STOCK_RETUNES[restart]
+    if restart is cache_moved:
+        assert launched != chosen
 
 
 def test_a_cold_start_tunes_exactly_as_it_does_without_the_repair(cache):
@@ -211,14 +214,29 @@ def test_the_environment_outranks_the_argument(monkeypatch):
         reuse_autotuning("off")
 
 
-@pytest.mark.parametrize("version", ["2.10.0", "2.14.0.dev20270101+cu130", "2.110.0"])
-def test_on_an_unknown_torch_it_changes_nothing_and_says_so(version, monkeypatch, caplog):
-    monkeypatch.setattr(torch, "__version__", version)
+def test_it_works_on_a_torch_of_any_version_that_has_the_names(cache, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "3.1.0.dev20290101+cu150")
+    with probed_afresh():
+        assert reuse_autotuning().active
+    chosen, warm = cache_moved(cache, monkeypatch)
+    assert launch(warm, fastest=2048) == (chosen, 0)
+
+
+def test_on_a_torch_that_lacks_a_name_it_changes_nothing_and_says_so_once(caplog):
     before = dict(vars(CachingAutotuner)), dict(os.environ)
-    with caplog.at_level(logging.WARNING):
-        assert not reuse_autotuning().active
+    with without(autotune_cache.AutotuneCache, "_read"), caplog.at_level(logging.WARNING):
+        results = reuse_autotuning(), reuse_autotuning()
+    assert not any(result.active for result in results)
     assert (dict(vars(CachingAutotuner)), dict(os.environ)) == before
-    assert f"this is {version}; nothing was changed" in caplog.text
+    assert ["AutotuneCache._read" in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_it_still_adopts_results_where_the_workers_cannot_help(cache, monkeypatch):
+    with without(AsyncCompile, "process_pool"):
+        monkeypatch.setattr(descents, "compile_in_worker", pytest.fail)
+        assert reuse_autotuning().active
+        chosen, warm = cache_moved(cache, monkeypatch)
+        assert launch(warm, fastest=2048) == (chosen, 0)
 
 
 KERNEL = """
@@ -273,46 +291,3 @@ def test_the_parent_finds_what_a_compile_worker_built(monkeypatch):
     assert cache_key("make_backend(target).hash(); import torchqual; torchqual.reuse_autotuning()") == worker
     if OLD_TORCH:
         assert cache_key("") != worker
-
-
-DESCENT = """
-import json, sys
-import torchqual, triton
-from simulated_gpu import launch
-from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codecache import PyCodeCache
-
-torchqual.reuse_autotuning()
-AsyncCompile.wait_pool_ready()
-kernel, compiled_here = PyCodeCache.load(sys.argv[1]).double, []
-kernel.precompile()
-triton.knobs.compilation.listener = lambda cache_hit, **_: compiled_here.append(not cache_hit)
-print(json.dumps([launch(kernel), sum(compiled_here)]))
-"""
-GENERATED = """
-import simulated_gpu as gpu
-from torch._inductor.runtime import triton_helpers
-triton_helpers.set_driver_to_gpu = lambda: None
-gpu.StaticTritonCompileResult.make_launcher = lambda result: gpu.launcher_of(result.config)
-meta = {"signature": {"pointer": "*fp32", "XBLOCK": "constexpr"}, "constants": {}, "configs": [{}]}
-double = gpu.fresh(kind=gpu.Timed, source=double, triton_meta=meta, coordinate_descent_check_all_directions=True)
-double.filename = __file__
-"""
-
-
-@needs_triton
-def test_the_workers_compile_the_descents_candidates_and_the_search_is_the_same(tmp_path):
-    def descend(repaired):
-        environment = os.environ | {
-            autotune.SWITCH: repaired,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "TORCHINDUCTOR_COMPILE_THREADS": "2",
-            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / repaired),
-            "TRITON_CACHE_DIR": str(tmp_path / repaired / "triton"),
-        }
-        command = [sys.executable, "-c", DESCENT, KERNEL + GENERATED]
-        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-
-    (stock, stock_compiles), (ours, our_compiles) = descend("0"), descend("1")
-    assert ours == stock
-    assert (our_compiles, stock_compiles > 5) == (0, True)

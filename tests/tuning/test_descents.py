@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 import simulated_gpu as gpu
 import torch
-from test_autotune import GENERATED, KERNEL, cache, needs_triton, pytestmark  # noqa: F401
+from test_autotune import KERNEL, cache, needs_triton, pytestmark  # noqa: F401
 from torch._inductor import cpu_vec_isa
 
 from torchqual import reuse_autotuning
@@ -106,7 +106,16 @@ def test_building_packages_leaves_torch_as_it_was():
     assert chosen == cpu_vec_isa.pick_vec_isa()
 
 
-BLOCK = """
+GENERATED = """
+import simulated_gpu as gpu
+from torch._inductor.runtime import triton_helpers
+triton_helpers.set_driver_to_gpu = lambda: None
+gpu.StaticTritonCompileResult.make_launcher = lambda result: gpu.launcher_of(result.config)
+meta = {"signature": {"pointer": "*fp32", "XBLOCK": "constexpr"}, "constants": {}, "configs": [{}]}
+double = gpu.fresh(kind=gpu.Timed, source=double, triton_meta=meta)
+double.filename = __file__
+"""
+BUILD = """
 import json, sys, types
 import triton
 from torch._inductor.async_compile import AsyncCompile
@@ -116,34 +125,33 @@ from torch._inductor.utils import IndentedBuffer
 from torchqual.recipes.packages.package_build import building_packages
 
 AsyncCompile.wait_pool_ready()
-kernels = [PyCodeCache.load(sys.argv[1].replace("2 *", f"{factor} *")).double for factor in (2, 3, 4)]
+alone, *kernels = [PyCodeCache.load(sys.argv[1].replace("2 *", f"{factor} *")).double for factor in (2, 3, 4)]
+alone.inductor_meta["coordinate_descent_check_all_directions"] = True
 wrapper = types.SimpleNamespace(kernel_autotune_defs=IndentedBuffer(), kernel_autotune_calls=IndentedBuffer())
 wrapper.kernel_autotune_defs.writeline("from __main__ import kernels, AsyncCompile; async_compile = AsyncCompile()")
 wrapper.kernel_autotune_calls.writeline("for kernel in kernels: kernel.run(stream=0)")
-compiled_here = []
+hits = []
 with building_packages({"cpp.cxx": "unused"}):
-    for number, kernel in enumerate(kernels):
+    for kernel, fastest in zip((alone, *kernels), json.loads(sys.argv[2])):
         kernel.precompile()
-        kernel.fastest = 512 << number
-    triton.knobs.compilation.listener = lambda cache_hit, **_: compiled_here.append(not cache_hit)
+        kernel.fastest = fastest
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+    alone.run(stream=0)
     PythonWrapperCodegen.generate_and_run_autotune_block(wrapper)
-print(json.dumps([[(kernel.timings, kernel.run(stream=0)) for kernel in kernels], sum(compiled_here)]))
+print(json.dumps([[(kernel.run(stream=0), kernel.timings) for kernel in (alone, *kernels)], hits]))
 """
 
 
 @needs_triton
-def test_a_packages_kernels_are_compiled_by_the_workers_and_tuned_as_on_stock_torch(tmp_path):
-    def tune(repaired):
-        environment = os.environ | {
-            "TORCHQUAL_AUTOTUNE_REUSE": repaired,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "TORCHINDUCTOR_COMPILE_THREADS": "2",
-            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / repaired),
-            "TRITON_CACHE_DIR": str(tmp_path / repaired / "triton"),
-        }
-        command = [sys.executable, "-c", BLOCK, KERNEL + GENERATED]
-        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-
-    (stock, stock_compiles), (ours, our_compiles) = tune("0"), tune("1")
+def test_the_workers_compile_every_candidate_and_each_search_is_that_of_stock_torch():
+    """One kernel is tuned as under torch.compile, and two as in a package."""
+    fastest, stock = [256, 256, 512], []
+    for number, block in enumerate(fastest):
+        kernel = gpu.fresh(force_disable_caches=True, coordinate_descent_check_all_directions=number == 0)
+        stock.append(list(gpu.launch(kernel, block)))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+    command = [sys.executable, "-c", BUILD, KERNEL + GENERATED, json.dumps(fastest)]
+    ours, hits = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     assert ours == stock
-    assert (our_compiles, stock_compiles > 15) == (0, True)
+    # Each kernel's first two candidates were compiled before anything listened.
+    assert hits == [True] * sum(timings - 2 for _, timings in stock)

@@ -11,16 +11,19 @@ from unittest.mock import patch
 
 import torch
 
+from torchqual._compat.probe import Feature, available, require
 from torchqual._compat.tensors import pytree, storage_key
 
 Call = Callable[..., Any]
 
 
 def compile_package(program: Any, path: Path, options: dict[str, Any]) -> None:
+    require(Feature.PACKAGES)
     torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(options))
 
 
 def load_package(path: Path, device_index: int = -1) -> Any:
+    require(Feature.PACKAGES)
     # torch 2.11's loader uses this module without importing it.
     import torch._inductor.codecache
 
@@ -29,15 +32,17 @@ def load_package(path: Path, device_index: int = -1) -> Any:
 
 def load_package_directly(path: Path, device_index: int = -1) -> Any:
     """`load_package` first runs the C++ compiler for half a minute, only to warn about another kind of CPU."""
+    if not available(Feature.DIRECT_LOADER):
+        return load_package(path, device_index)
     from torch.export.pt2_archive._package import AOTICompiledModel
 
     return AOTICompiledModel(torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, device_index))
 
 
 def x86_extensions() -> list[str]:
-    from torch._inductor.cpu_vec_isa import x86_isa_checker
-
-    return x86_isa_checker()
+    """Those of this CPU, as Inductor names them."""
+    names = [name for name, present in torch.cpu.get_capabilities().items() if present is True]
+    return ["avx512" if name == "avx512_f" else name for name in names]
 
 
 def result_layout(loaded: Any) -> Any:
@@ -69,6 +74,7 @@ def written_storages(program: Any) -> set[int]:
 @contextmanager
 def watch_package_runs(around: Callable[[Call], Call]) -> Iterator[None]:
     """Wrap each entry into a package, whoever loaded it."""
+    require(Feature.COMPILED_CODE)
     with ExitStack() as stack:
         for runner in vars(torch._C._aoti).values():
             for name in ("run", "boxed_run"):
@@ -79,6 +85,7 @@ def watch_package_runs(around: Callable[[Call], Call]) -> Iterator[None]:
 
 @contextmanager
 def watch_package_builds(around: Callable[[Call], Call]) -> Iterator[None]:
+    require(Feature.PACKAGES)
     from torch._inductor.codecache import AotCodeCompiler
 
     with patch.object(AotCodeCompiler, "compile", staticmethod(around(AotCodeCompiler.compile))):
@@ -88,6 +95,9 @@ def watch_package_builds(around: Callable[[Call], Call]) -> Iterator[None]:
 @contextmanager
 def compiler_probed_meanwhile() -> Iterator[None]:
     """torch tries each vector extension on the C++ compiler, in processes of their own, and only when it needs one."""
+    if not available(Feature.BUILD_SPEEDUPS):
+        yield
+        return
     from torch._inductor import cpu_vec_isa
 
     with ThreadPoolExecutor(1) as thread:
@@ -98,6 +108,7 @@ def compiler_probed_meanwhile() -> Iterator[None]:
 
 def compile_without_constants(program: Any, path: Path, options: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Write a package that holds no constants, and return by name those that it must be given."""
+    require(Feature.BUCKETS)
     from torch._inductor.package import package_aoti
 
     outside = {

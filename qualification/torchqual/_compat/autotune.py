@@ -6,18 +6,18 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from torchqual._compat.probe import Feature, available
+
 Call = Callable[..., Any]
-
-
-KNOWN_VERSIONS = ((2, 11), (2, 12), (2, 13))
-
+StoredResult = Mapping[str, int | str]
+"""A tuning result as torch keeps it: block sizes, warps and stages by name, beside hashes."""
 
 CHOOSE, DESCEND = "autotune_to_one_config", "_coordinate_descent_tuning"
 """The two methods of a kernel that time it."""
@@ -48,7 +48,7 @@ def tuning_record(kernel: Any) -> Any:
     return AutotuneCache.create(kernel.inductor_meta, str(source), candidates)
 
 
-def read_record(record: Any) -> dict[str, Any] | None:
+def read_record(record: Any) -> StoredResult | None:
     """The stored result, if it is readable and was chosen among the same candidates."""
     try:
         stored = record._read()
@@ -57,7 +57,7 @@ def read_record(record: Any) -> dict[str, Any] | None:
     return stored if stored and stored.get("configs_hash") == record.configs_hash else None
 
 
-def launcher_for(kernel: Any, stored: dict[str, Any]) -> Any:
+def launcher_for(kernel: Any, stored: StoredResult) -> Any:
     """The launcher for a stored result, compiled if need be. None if the result does not describe this kernel."""
     for launcher in kernel.launchers:
         if all(name in stored and stored[name] == value for name, value in _fields(launcher.config).items()):
@@ -74,7 +74,7 @@ def launcher_for(kernel: Any, stored: dict[str, Any]) -> Any:
         return kernel._precompile_config(config).make_launcher()
 
 
-def _fields(config: Any) -> dict[str, Any]:
+def _fields(config: Any) -> dict[str, int]:
     return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
 
 
@@ -128,6 +128,8 @@ def upcoming_shrinks(kernel: Any, shrink: Call) -> list[Any]:
 
 
 def around_shrinking(around: Call) -> Any:
+    if not available(Feature.BUILD_SPEEDUPS):
+        return nullcontext()
     return _around(autotuner_class(), "_dynamic_scale_rblock", around)
 
 
@@ -161,11 +163,14 @@ def compile_in_worker(kernel: Any, config: Any) -> Future[None] | None:
 
 def _compile(file: str, name: str, config: Any, folders: dict[str, str]) -> None:
     from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.runtime import triton_helpers
     from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
     _set_triton_ptxas_path()
     os.environ.update(folders)
-    getattr(PyCodeCache.load_by_key_path(Path(file).stem, file), name)._precompile_config(config)
+    # From torch 2.14 a worker sets up no GPU driver, which importing a kernel would otherwise do.
+    with getattr(triton_helpers, "skip_gpu_driver_setup", nullcontext)():
+        getattr(PyCodeCache.load_by_key_path(Path(file).stem, file), name)._precompile_config(config)
 
 
 def use_workers_assembler() -> str | None:
@@ -183,6 +188,9 @@ def use_workers_assembler() -> str | None:
 @contextmanager
 def disposable_workers(niceness: int) -> Iterator[None]:
     """Compile workers that yield to the threads that feed them, and that the process does not wait for as it ends."""
+    if not available(Feature.BUILD_SPEEDUPS):
+        yield
+        return
     from torch._inductor.async_compile import shutdown_compile_workers
     from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
@@ -199,6 +207,8 @@ def disposable_workers(niceness: int) -> Iterator[None]:
 
 def around_package_tuning(context: Callable[[], Any]) -> Any:
     """torch tunes a package's kernels in one block of generated code, which launches each on made-up arguments."""
+    if not available(Feature.BUILD_SPEEDUPS):
+        return nullcontext()
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
     def inside(tune: Call, wrapper: Any) -> None:

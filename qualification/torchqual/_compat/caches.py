@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchqual._compat.aoti import nodes_of
+from torchqual._compat.probe import Feature, require
 from torchqual._compat.tensors import pytree
 
 TORCH_OPERATORS = {"aten", "prims", "higher_order", "export", "inductor", "_c10d_functional", "fsdp", "profiler"}
@@ -20,6 +21,7 @@ def around_cache_keys(extra: Callable[[GraphModule, bool], Any]) -> Any:
 
     A graph has one key as dynamo captured it, and another once it is `traced` down to operators.
     """
+    require(Feature.CACHE_KEYS)
     from torch._inductor.codecache import FxGraphHashDetails
 
     describe = FxGraphHashDetails.__init__
@@ -87,6 +89,7 @@ def tensor_libraries(tree: Any) -> set[str]:
 
 def overriding_libraries(custom: Collection[Any] = ()) -> set[str]:
     """Of the decompositions, lowerings and patterns added to Inductor, for torch's operators or these custom ones."""
+    require(Feature.CACHE_KEYS)
     return _owners([function for operator, function in _rules() if operator in custom or not library_of(operator)])
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchqual._compat.probe import Feature, require
+
 Call = Callable[..., Any]
 
 
@@ -19,6 +21,7 @@ def whole_block_cuda_graphs_fail() -> bool:
 
 def unwrap(module: nn.Module) -> tuple[nn.Module, bool]:
     """The module inside any checkpoint, offload and FSDP wrappers, and whether one of them checkpoints it."""
+    require(Feature.REGIONS)
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 
     checkpointed = False

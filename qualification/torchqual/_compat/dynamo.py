@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from torchqual._compat.logs import listen
+from torchqual._compat.probe import Feature, require
 
 Call = Callable[..., Any]
 
@@ -34,6 +35,7 @@ def compiled_entry(module: Any) -> str | None:
     """The attribute through which a torch.compile'd module is entered, or None for any other object."""
     if not compiler_imported():
         return None
+    require(Feature.DYNAMO)
     if isinstance(module, torch._dynamo.OptimizedModule):
         return "forward"
     return "_compiled_call_impl" if getattr(module, "_compiled_call_impl", None) else None
@@ -47,6 +49,7 @@ def original_name(name: str) -> str:
 @contextmanager
 def watch_dynamo_graphs(around: Callable[[Call], Call], on_compile: Callable[[], None]) -> Iterator[None]:
     """Wrap each graph that dynamo hands to a back end, whichever that is."""
+    require(Feature.COMPILED_CODE)
     from torch._dynamo.output_graph import OutputGraph
 
     backend = OutputGraph.call_user_compiler
@@ -69,6 +72,7 @@ def watch_dynamo_graphs(around: Callable[[Call], Call], on_compile: Callable[[],
 
 def graph_breaks() -> Counter[str]:
     """Graph breaks so far in this process, by reason."""
+    require(Feature.FALLBACKS)
     from torch._dynamo.utils import counters
 
     reasons: Counter[str] = Counter()
@@ -80,6 +84,7 @@ def graph_breaks() -> Counter[str]:
 @contextmanager
 def watch_fallbacks(heard: Callable[[str], None]) -> Iterator[None]:
     """Report each frame that dynamo gives up on and leaves to eager, with the reason."""
+    require(Feature.FALLBACKS)
 
     def limit(message: str) -> None:
         heard("; ".join(line.strip() for line in message.splitlines()[:2]))
@@ -97,15 +102,18 @@ def watch_fallbacks(heard: Callable[[str], None]) -> Iterator[None]:
 
 
 def reset_compiler() -> None:
+    require(Feature.DYNAMO)
     torch._dynamo.reset()
 
 
 def recompile_limit(limit: int) -> Any:
+    require(Feature.DYNAMO)
     return torch._dynamo.config.patch(recompile_limit=limit)
 
 
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)`, by `module.compile()`, or by compiling its forward."""
+    require(Feature.DYNAMO)
     from torch._dynamo import OptimizedModule
 
     forward = module.forward
@@ -117,6 +125,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def default_recompile_limit() -> int:
+    require(Feature.DYNAMO)
     return torch._dynamo.config.recompile_limit
 
 
@@ -150,6 +159,7 @@ def failed_guard(function: Call, arguments: dict[str, Any]) -> str:
 @contextmanager
 def tracing_settings(dynamic_fields: Sequence[str]) -> Iterator[None]:
     """How a region is traced. On 2.11 these settings are shared by all threads."""
+    require(Feature.REGIONS)
     from torch.fx.experimental import _config as shapes
 
     def step(name: str) -> str:
@@ -171,6 +181,7 @@ def tracing_settings(dynamic_fields: Sequence[str]) -> Iterator[None]:
 
 def uncompiled(target: Any) -> Any:
     """The module, method or function underneath any number of torch.compile calls."""
+    require(Feature.DYNAMO)
     from torch._dynamo import OptimizedModule
 
     if isinstance(target, OptimizedModule):
@@ -187,11 +198,13 @@ def uncompiled(target: Any) -> Any:
 
 def prefer_dynamic(tensor: torch.Tensor, axes: tuple[int, ...]) -> None:
     """Give each axis a symbol of its own, even where two have the same size."""
+    require(Feature.DYNAMO)
     for axis in axes:
         torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
 def graphs_compiled() -> int:
+    require(Feature.FALLBACKS)
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
@@ -199,6 +212,7 @@ def graphs_compiled() -> int:
 
 def never_falling_back() -> Any:
     """A context with room for many graphs a function, in which dynamo raises where it would go on eagerly."""
+    require(Feature.DYNAMO)
     from torch._dynamo import config
 
     limit = max(config.recompile_limit, config.accumulated_recompile_limit)

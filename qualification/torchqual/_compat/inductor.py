@@ -5,12 +5,13 @@ import logging
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from torchqual._compat.logs import listen
+from torchqual._compat.probe import Feature, available, require
 from torchqual._compat.tensors import pytree
 
 Call = Callable[..., Any]
@@ -18,6 +19,7 @@ Call = Callable[..., Any]
 
 def inductor_settings(changes: dict[str, Any]) -> Any:
     """A context in which Inductor's configuration has these changes."""
+    require(Feature.COMPILER_SETTINGS)
     from torch._inductor import config
 
     return config.patch(changes)
@@ -25,6 +27,8 @@ def inductor_settings(changes: dict[str, Any]) -> Any:
 
 def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
     """The torch build, and every Inductor setting that can change generated code, with `options` on top."""
+    require(Feature.CACHE_KEYS)
+    require(Feature.COMPILER_SETTINGS)
     from torch._inductor import config
     from torch._inductor.codecache import torch_key
 
@@ -43,6 +47,8 @@ def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
 
 def changed_settings() -> dict[str, dict[str, Any]]:
     """By module, the compiler's settings that differ from their defaults."""
+    if "torch._inductor.config" in sys.modules:
+        require(Feature.COMPILER_SETTINGS)
     names = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
     return {name: sys.modules[name]._get_dict(skip_default=True) for name in names if name in sys.modules}
 
@@ -54,12 +60,14 @@ def change_settings(changed: dict[str, dict[str, Any]]) -> None:
 
 
 def cuda_graphs_by_default() -> bool:
+    require(Feature.COMPILER_SETTINGS)
     from torch._inductor import config
 
     return bool(config.triton.cudagraphs)
 
 
 def cache_folder() -> Path:
+    require(Feature.COMPILER_SETTINGS)
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return Path(cache_dir())
@@ -68,6 +76,7 @@ def cache_folder() -> Path:
 @contextmanager
 def watch_inductor_graphs(around: Callable[[Call], Call]) -> Iterator[None]:
     """Wrap each entry into code that Inductor generated, also from its caches."""
+    require(Feature.COMPILED_CODE)
     from torch._inductor.output_code import CompiledFxGraph
 
     with patch.object(CompiledFxGraph, "__call__", around(CompiledFxGraph.__call__)):
@@ -76,6 +85,7 @@ def watch_inductor_graphs(around: Callable[[Call], Call]) -> Iterator[None]:
 
 def cache_counters() -> dict[str, int]:
     """Only these counters are sound in a warm process: a cache hit replays the others from the cold one."""
+    require(Feature.CACHE_COUNTERS)
     from torch._dynamo.utils import counters
 
     caches = {"graph": ("inductor", "fxgraph_cache"), "autograd": ("aot_autograd", "autograd_cache")}
@@ -88,6 +98,7 @@ def cache_counters() -> dict[str, int]:
 
 @contextmanager
 def watch_cache_bypasses(heard: Callable[[str], None]) -> Iterator[None]:
+    require(Feature.CACHE_COUNTERS)
     with (
         listen("torch._inductor.codecache", logging.INFO, "Bypassing", heard),
         listen("torch._functorch._aot_autograd.autograd_cache", logging.INFO, "Bypassing", heard),
@@ -97,12 +108,15 @@ def watch_cache_bypasses(heard: Callable[[str], None]) -> Iterator[None]:
 
 def watch_dropped_candidates(heard: Callable[[str], None]) -> Any:
     """A context that reports each max-autotune candidate that torch gave up waiting for."""
+    if not available(Feature.DROPPED_CANDIDATES):
+        return nullcontext()
     return listen("torch._inductor.select_algorithm", logging.WARNING, "as failed due to timeout", heard)
 
 
 @contextmanager
 def watch_kernel_timing(around: Callable[[Call], Call]) -> Iterator[None]:
     """Wrap everything through which Inductor times a kernel. The calls nest."""
+    require(Feature.KERNEL_TIMERS)
     from torch._inductor.runtime import benchmarking
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -121,6 +135,8 @@ def watch_kernel_timing(around: Callable[[Call], Call]) -> Iterator[None]:
 
 def bisect_compiler(is_right: Callable[[], bool]) -> tuple[str, str | None, str | None] | None:
     """torch's own bisector: the first backend that is wrong, its subsystem and a detail."""
+    if not available(Feature.BISECTOR):
+        return None
     from torch._inductor.compiler_bisector import CompilerBisector
 
     result = CompilerBisector.do_bisect(is_right)

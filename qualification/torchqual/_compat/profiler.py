@@ -2,15 +2,19 @@
 
 from typing import Any
 
+from torchqual._compat.probe import Feature, require
+
 
 def allocations(profile: Any) -> list[int]:
     """Bytes allocated, or if negative freed, in order, during a profile with `profile_memory`."""
+    require(Feature.PROFILER)
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 def operator_spans(profile: Any) -> list[tuple[str, int, int]]:
     """Name, start and end of each event of a finished autograd profile, without its slow Python parsing."""
+    require(Feature.PROFILER)
     return [(event.name(), event.start_ns(), event.end_ns()) for event in profile.kineto_results.events()]
 
 

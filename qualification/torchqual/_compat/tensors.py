@@ -7,21 +7,26 @@ import torch
 import torch.utils._pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchqual._compat.probe import Feature, require
+
 __all__ = ["TorchDispatchMode", "pytree"]
 Call = Callable[..., Any]
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """Counts in-place writes. Inference tensors keep no count."""
+    require(Feature.TENSORS)
     return -1 if tensor.is_inference() else tensor._version
 
 
 def writes_in_place(operator: Any) -> bool:
+    require(Feature.TENSORS)
     return bool(operator._schema.is_mutable)
 
 
 def decomposition(operator: Any) -> Call | None:
     """The operator in terms of simpler ones."""
+    require(Feature.TENSORS)
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(operator)
@@ -29,6 +34,7 @@ def decomposition(operator: Any) -> Call | None:
 
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for a tensor and its views, also for the fake tensors of a traced graph."""
+    require(Feature.TENSORS)
     return tensor.untyped_storage()._cdata
 
 

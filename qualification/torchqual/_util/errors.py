@@ -29,6 +29,10 @@ class ReportError(ValueError):
     """A file is not a report that this version can read."""
 
 
+class UnsupportedTorchError(RuntimeError):
+    """This torch lacks a private name that torchqual needs. That says nothing about the model."""
+
+
 def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[0][:500]}" if lines else type(error).__name__

@@ -1,6 +1,6 @@
 """Autotune reuse: a warm start adopts the stored tuning results, and times nothing.
 
-torch looks for a stored result while it loads a kernel, and misses it in several ways (docs/recipes.md lists them).
+torch looks for a stored result while it loads a kernel, and misses it in several ways (docs/torch.md lists them).
 The repair looks again at the last moment, when a kernel is about to be timed. That one place serves fresh, restored
 and worker-compiled kernels alike, and costs nothing once a kernel is tuned.
 
@@ -14,19 +14,16 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch.torch_version import TorchVersion
-
 from torchqual._compat.autotune import (
     CHOOSE,
     DESCEND,
-    KNOWN_VERSIONS,
     autotuner_class,
     launcher_for,
     read_record,
     tuning_record,
     use_workers_assembler,
 )
+from torchqual._compat.probe import Feature, available, shortfall
 from torchqual._util.switches import read_switch
 from torchqual.declare.target import Call
 from torchqual.recipes.tuning.descents import descend_with_workers, is_set_aside
@@ -69,30 +66,18 @@ def reuse_autotuning(enabled: bool | None = None) -> AutotuneReuse:
     with _state.lock:
         if enabled is not None:
             _state.wanted = enabled
-        level = logging.INFO
         if not read_switch(SWITCH, default=True):
             result = _remove(f"{SWITCH}={os.environ[SWITCH]}")
         elif not _state.wanted:
             result = _remove("reuse_autotuning(False) was called")
-        elif reason := _unknown_torch():
-            result, level = _remove(reason), logging.WARNING
+        elif not available(Feature.AUTOTUNE_REUSE):
+            result = _remove(shortfall(Feature.AUTOTUNE_REUSE))
         else:
             result = _install()
         if result != _state.last:
-            log.log(level, "%s", result)
+            log.info("%s", result)
         _state.last = result
         return result
-
-
-def _unknown_torch() -> str | None:
-    known = [f"{major}.{minor}" for major, minor in KNOWN_VERSIONS]
-    version = TorchVersion(torch.__version__)
-    if ".".join(version.split(".")[:2]) not in known:
-        return f"it knows torch {', '.join(known)}, and this is {version}; nothing was changed"
-    for name in (CHOOSE, DESCEND):
-        if not hasattr(autotuner_class(), name):
-            return f"this build of torch {version} has no CachingAutotuner.{name}; nothing was changed"
-    return None
 
 
 def _install() -> AutotuneReuse:
@@ -120,7 +105,7 @@ def _choosing(choose: Call) -> Call:
             kernel.launchers = [launcher]
             return
         choose(kernel, *args, **kwargs)
-        # torch 2.13 stores this choice as if the descent that follows had already confirmed it.
+        # From 2.13, torch stores this choice as if the descent that follows had already confirmed it.
         kernel.torchqual_just_timed = True
 
     return adopt_or_choose
@@ -137,21 +122,25 @@ def _descending(descend: Call) -> Call:
 
 
 def _stored_launcher(kernel: Any, after_descent: bool) -> Any:
-    """The launcher that an earlier tuning chose, or None. A result that is found later is saved in the same place."""
+    """The launcher that an earlier tuning chose, or None."""
+    try:
+        return _adopt(kernel, after_descent)
+    except Exception as error:
+        # Tuning again gives a right answer too, and the restart check counts it.
+        log.warning("the stored tuning result of %s is unusable, so it is tuned again: %s", kernel.filename, error)
+        return None
+
+
+def _adopt(kernel: Any, after_descent: bool) -> Any:
     record = tuning_record(kernel)
     if record is None:
         return None
-    kernel.save_cache_hook = record.save
+    kernel.save_cache_hook = record.save  # so that a result found later is saved in the same place
     stored = read_record(record)
     descended = bool(stored and stored.get("found_by_coordesc"))
     if stored is None or (after_descent and not descended):
         return None
-    try:
-        launcher = launcher_for(kernel, stored)
-    except Exception as error:
-        # Tuning again gives a right answer too, and the restart check counts it.
-        log.warning("the stored tuning result of %s does not compile, so it is tuned again: %s", kernel.filename, error)
-        return None
+    launcher = launcher_for(kernel, stored)
     if launcher:
         launcher.config.found_by_coordesc = descended
     return launcher

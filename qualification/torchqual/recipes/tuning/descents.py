@@ -19,6 +19,7 @@ from torchqual._compat.autotune import (
     upcoming_shrinks,
     upcoming_trials,
 )
+from torchqual._compat.probe import Feature, available
 from torchqual.declare.target import Call
 
 PATIENCE_S = 60
@@ -38,6 +39,8 @@ _may_set_aside = ContextVar("may_set_aside", default=False)
 
 def descend_with_workers(descend: Call, kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """torch's coordinate descent, with its next candidates compiled ahead."""
+    if not available(Feature.BUILD_SPEEDUPS):
+        return descend(kernel, *args, **kwargs)
     started: Started = vars(kernel).pop("torchqual_started", {})
 
     def prepare(candidate: Any, best: Any) -> None:
