@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import json
 import pickle
 import platform
 import struct
@@ -17,8 +19,11 @@ from torch.export import Dim
 
 from torchqual import Example, Package, aoti, capture, package
 from torchqual._util.errors import ContractError, DeclarationError, PackageError
+from torchqual.declare.variant import Store
+from torchqual.recipes.packages import aoti as recipe
 from torchqual.recipes.packages.aoti import build_package, export_program, package_key
-from torchqual.recipes.packages.archive import PF_X, PT_GNU_STACK, clear_executable_stack
+from torchqual.recipes.packages.archive import DESCRIPTION, PF_X, PT_GNU_STACK, clear_executable_stack
+from torchqual.recipes.packages.shipping import ship
 
 pytestmark = pytest.mark.xdist_group("aoti")
 
@@ -123,20 +128,37 @@ def test_handle_loads_lazily_once_and_serves_threads(shipped):
     assert handles[0]._runners[-1] is handles[1]._runners[-1]
 
 
-def test_pickle_is_small_works_elsewhere_and_a_kill_leaves_no_files(shipped):
-    shipped(*call(), gain=2.0)
-    data = pickle.dumps(shipped)
-    assert len(data) < 5000
+def test_a_pickle_is_small_and_names_the_public_class(shipped):
+    assert len(pickle.dumps(shipped)) < 5000
     assert shipped.unused.numel() == 100_000
+    assert pickle.dumps(shipped.forward, 0).startswith(b"ctorchqual\nPackage\n")
+
+
+def test_a_deep_copy_has_weights_of_its_own_and_still_pickles_small(shipped):
+    twin, (image, tally) = copy.deepcopy(shipped), call()
+    assert torch.equal(twin.unused, shipped.unused)
+    assert twin.unused.data_ptr() != shipped.unused.data_ptr()
+    torch.testing.assert_close(twin(image, tally, gain=2.0).image, expected(image))
+    twin.label = "twin"
+    assert pickle.loads(pickle.dumps(twin)).label == "twin"
+    assert len(pickle.dumps(twin)) < 5000
+
+
+def test_another_process_loads_a_pickle_without_a_compiler_and_a_kill_leaves_no_files(shipped):
     script = """
-import os, pickle, sys, torch
+import os, pickle, sys, torch, torch._inductor.cpu_vec_isa
+started = []
+sys.addaudithook(lambda event, args: started.append(args[1]) if event == "subprocess.Popen" else None)
 model = pickle.load(sys.stdin.buffer)
+model.forward.load()
+assert not started, started
 print(model(torch.ones(2, 3, 5, 6), torch.zeros(2, 2), gain=2.0).image.sum().item())
 print(next(line.split()[5] for line in open("/proc/self/maps") if "aotinductor" in line), flush=True)
 os._exit(0)
 """
     paths = f"import sys; sys.path[:] = {sys.path!r}"
-    done = subprocess.run([sys.executable, "-c", paths + script], input=data, capture_output=True, check=True)
+    done = subprocess.run([sys.executable, "-c", paths + script], input=pickle.dumps(shipped), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
     total, library = done.stdout.decode().split()
     assert float(total) == 720
     assert not [file for file in Path(library).parents[4].rglob("*") if file.is_file()]
@@ -163,14 +185,89 @@ def test_a_planted_executable_stack_is_cleared(tmp_path):
     assert not stack_flags(library.read_bytes()) & PF_X
 
 
+def key_of(model):
+    return package_key(*export_program(model, EXAMPLE, SHAPES), {}, EXAMPLE.device)
+
+
 def test_a_package_is_reused_only_for_the_same_weights(shipped):
-    first = build_package(Net(), EXAMPLE, SHAPES)
-    assert first.read_bytes() == shipped.forward.path.read_bytes()
+    cached = build_package(Net(), EXAMPLE, SHAPES)
+    assert cached.read_bytes() == shipped.forward.path.read_bytes()
     changed = Net()
     changed.scale.data[0] = 7
-    image, tally = call()
-    result = Package(build_package(changed, EXAMPLE, SHAPES))(image, tally, gain=2.0)
-    torch.testing.assert_close(result.image[:, 0], image[:, 0] * 14)
+    assert key_of(Net()).startswith(cached.stem)
+    assert not key_of(changed).startswith(cached.stem)
+
+
+def test_the_key_tells_two_cpus_with_avx512_apart(tmp_path, monkeypatch):
+    exported, keys = export_program(nn.ReLU(), Example((torch.ones(2),)), None), []
+    monkeypatch.setattr(recipe, "CPU_INFO", tmp_path / "cpuinfo")
+    for speed, flags in ((2100, "avx512f avx512_vnni"), (3400, "avx512f avx512_vnni"), (2100, "avx512f")):
+        recipe.CPU_INFO.write_text(f"cpu MHz\t: {speed}\nflags\t: sse {flags}\n")
+        keys.append(package_key(*exported, {}, torch.device("cpu")))
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_qualification_leaves_the_shipped_file_alone_until_it_is_shipped(shipped, tmp_path):
+    path, store = tmp_path / "service.pt2", Store(tmp_path)
+    path.write_bytes(b"in production")
+    built = aoti(SHAPES, path=path)(Net(), dataclasses.replace(EXAMPLE, store=store)).forward.path
+    assert (path.read_bytes(), store.shipments()) == (b"in production", {path: built})
+    assert ship(built, path).read_bytes() == built.read_bytes()
+    with pytest.raises(DeclarationError, match="is a folder"):
+        ship(built, tmp_path)
+
+
+def test_a_package_that_writes_to_no_buffer_has_no_state(shipped):
+    assert shipped.forward.state() == {}
+
+
+@pytest.mark.parametrize("member", [".so", "torchqual.json", "wrapper_metadata.json"])
+def test_one_changed_bit_is_refused(shipped, tmp_path, member):
+    data = bytearray(shipped.forward.path.read_bytes())
+    with zipfile.ZipFile(shipped.forward.path) as archive:
+        content = archive.read(next(name for name in archive.namelist() if name.endswith(member)))
+    data[data.index(content) + len(content) // 2] ^= 1
+    (tmp_path / "damaged.pt2").write_bytes(data)
+    with pytest.raises(PackageError, match="not a whole"):
+        Package(tmp_path / "damaged.pt2")
+
+
+def redescribed(package, folder, change):
+    """A copy of the package with `change(description)` applied, or with no description if `change` is None."""
+    with zipfile.ZipFile(package.path) as source, zipfile.ZipFile(folder / "other.pt2", "w") as archive:
+        for name in source.namelist():
+            if not name.endswith(DESCRIPTION):
+                archive.writestr(name, source.read(name))
+            elif change:
+                change(description := json.loads(source.read(name)))
+                archive.writestr(name, json.dumps(description))
+    return folder / "other.pt2"
+
+
+@pytest.mark.parametrize(
+    ("contract", "error"),
+    [
+        ({"format": 3, "inputs": "of another shape"}, ContractError),
+        ({"inputs": []}, PackageError),
+        ({"conditions": ["__import__('math').pi > 3"]}, PackageError),
+        ({"conditions": ["unknown > 3"]}, PackageError),
+        ({"conditions": ["1 +"]}, PackageError),
+    ],
+)
+def test_a_description_that_is_not_understood_is_refused(shipped, tmp_path, contract, error):
+    path = redescribed(shipped.forward, tmp_path, lambda description: description["contract"].update(contract))
+    with pytest.raises(error):
+        Package(path)
+
+
+@pytest.mark.parametrize("change", [None, lambda description: description.pop("written")], ids=["foreign", "older"])
+def test_a_package_that_does_not_say_what_it_writes_to_is_not_shared(shipped, tmp_path, change):
+    path, (image, tally) = redescribed(shipped.forward, tmp_path, change), call()
+    handles = [Package(path), Package(path)]
+    for handle in handles:
+        torch.testing.assert_close(handle(image, tally, gain=2.0).image, expected(image))
+    assert handles[0].state() is None
+    assert handles[0]._runners[-1] is not handles[1]._runners[-1]
 
 
 def test_a_bad_file_names_its_cause(shipped, tmp_path):
@@ -194,23 +291,9 @@ def test_capture_takes_the_pipelines_first_call_without_running_it():
         capture(Net(), lambda model: None)
 
 
-def test_loading_runs_no_compiler_and_still_warns_of_another_cpu(shipped, tmp_path):
-    foreign = relabelled(shipped.forward, tmp_path, AOTI_CPU_ISA="AVX4096")
-    script = """
-import sys, torchqual, torch._inductor.cpu_vec_isa
-started = []
-sys.addaudithook(lambda event, args: started.append(args[1]) if event == "subprocess.Popen" else None)
-torchqual.Package(sys.argv[1]).load()
-assert not started, started
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", script, foreign],
-        cwd=Path(__file__).parents[1] / "support",
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert ("compiled for a CPU with avx4096" in done.stderr) == (platform.machine() == "x86_64")
+def test_loading_warns_of_another_cpu(shipped, tmp_path, caplog):
+    Package(relabelled(shipped.forward, tmp_path, AOTI_CPU_ISA="AVX4096")).load()
+    assert ("compiled for a CPU with avx4096" in caplog.text) == (platform.machine() == "x86_64")
 
 
 def test_a_package_with_a_tensor_subclass_of_the_users_is_never_reused():

@@ -1,8 +1,7 @@
+import copy
 import gc
 import pickle
 import shutil
-import subprocess
-import sys
 import weakref
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchqual import Bucket, Dispatcher, Example, Package, buckets, orientations, package
 from torchqual._util.errors import ContractError, DeclarationError, PackageError
@@ -91,7 +91,7 @@ def test_what_no_bucket_accepts_is_refused_with_each_reason(shipped, arguments, 
 
 
 def test_only_the_generated_constant_differs_between_the_packages(shipped):
-    first, second = (each._constants for each in shipped.forward.packages)
+    first, second = (each._keys for each in shipped.forward.packages)
     assert first.keys() == second.keys()
     (own,) = (name for name in first if first[name] != second[name])
     assert own not in ("model.table", "model.rotary", "model.calls")
@@ -124,6 +124,28 @@ def test_a_buffer_that_is_written_to_is_one_buffer(folder):
     handle = Dispatcher(folder)
     counts = [handle(*call(size=size), gain=2.0)[1][0].item() for size in ((4, 6), (6, 4), (4, 6))]
     assert counts == [1, 2, 3]
+    torch.testing.assert_close(handle.state(), {"calls": torch.full((16,), 3.0)})
+
+
+def test_each_handle_and_each_deep_copy_has_its_own_buffers(folder):
+    def count(handle, size=(4, 6)):
+        return handle(*call(size=size), gain=2.0)[1][0].item()
+
+    first, second = Dispatcher(folder), Dispatcher(folder)
+    assert not first.state()["calls"].any()
+    assert [count(first), count(first), count(second)] == [1, 2, 1]
+    twin = copy.deepcopy(first)
+    assert [count(twin, (6, 4)), count(twin), count(first)] == [3, 4, 3]
+
+
+def test_the_weights_are_freed_with_the_last_handle(folder):
+    handle = Dispatcher(folder)
+    handle.load()
+    memory = StorageWeakRef(max(handle.packages[0]._runners[-1].weights.values(), key=torch.numel).untyped_storage())
+    assert not memory.expired()
+    del handle
+    gc.collect()
+    assert memory.expired()
 
 
 @pytest.mark.parametrize("target", ["forward", "net"])
@@ -139,14 +161,20 @@ def test_the_stand_in_lets_the_eager_weights_go(folder, target):
     assert part(*call(), gain=2.0)[0].shape == (5, 6, 4, 16)
 
 
-def test_the_stand_in_works_in_another_process(shipped):
-    arguments = call(size=(4, 6))
-    data = pickle.dumps((shipped, arguments))
+def test_the_stand_in_pickles_as_its_path(shipped):
+    arguments, data = call(size=(4, 6)), pickle.dumps(shipped, 0)
     assert len(data) < 10_000
-    script = f"import pickle, sys; sys.path[:] = {sys.path!r}; model, arguments = pickle.load(sys.stdin.buffer);"
-    script += "sys.stdout.buffer.write(pickle.dumps(model(*arguments, gain=2.0)[0]))"
-    done = subprocess.run([sys.executable, "-c", script], input=data, capture_output=True, check=True, timeout=120)
-    assert torch.equal(pickle.loads(done.stdout), shipped(*arguments, gain=2.0)[0])
+    assert b"ctorchqual\nDispatcher\n" in data
+    assert torch.equal(pickle.loads(data)(*arguments, gain=2.0)[0], shipped(*arguments, gain=2.0)[0])
+
+
+def test_a_changed_bit_in_the_weights_is_refused(folder):
+    data = bytearray((folder / WEIGHTS).read_bytes())
+    data[len(data) // 2] ^= 1
+    (folder / WEIGHTS).write_bytes(data)
+    with pytest.raises(PackageError, match="not a whole weights file"):
+        Dispatcher(folder).load()
+    assert not recipe._is_whole(folder)
 
 
 def test_a_call_captured_the_other_way_round_gives_the_same_packages(shipped, monkeypatch):

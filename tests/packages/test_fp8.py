@@ -130,13 +130,57 @@ def test_no_global_setting_leaks(any_hardware):
         (lambda: fp8(aoti(), granularity="block"), "'row' or 'tensor'"),
         (lambda: fp8(fp8(aoti())), "lossy step already"),
         (lambda: fp8(Variant(aoti(), needs=Hardware("cpu"))), "the variant inside needs cpu"),
-        (lambda: fp8(aoti(FRAMES), granularity="tensor"), "split_reductions"),
-        (lambda: fp8(inductor(dynamic=True), granularity="tensor"), "split_reductions"),
     ],
 )
 def test_a_mistake_is_refused_by_name(mistake, message):
     with pytest.raises(DeclarationError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("granularity", "dtype"),
+    [(GRANULARITY, torch.bfloat16), ("tensor", torch.bfloat16), ("tensor", torch.float16), ("tensor", torch.float32)],
+)
+@pytest.mark.parametrize("rows", [slice(3, 9), slice(None)], ids=["some", "all"])
+@pytest.mark.parametrize("zeroed", ["weight", "input"])
+def test_zeros_give_what_eager_gives(any_hardware, granularity, dtype, rows, zeroed):
+    net, tokens = Net().to(dtype), torch.randn(16, 32).to(dtype)
+    {"weight": net.wide.weight, "input": tokens}[zeroed][rows] = 0
+    wanted = net(tokens)
+    quantize_fp8(net, granularity=granularity)
+    assert distance(net(tokens), wanted) < recipe.BUDGET.relative_rms
+
+
+def test_a_row_of_small_values_keeps_its_precision(any_hardware):
+    layer = nn.Sequential(nn.Linear(32, 64, bias=False)).bfloat16()
+    tokens = torch.randn(16, 32).bfloat16() * 1e-10
+    wanted = layer(tokens)
+    quantize_fp8(layer, granularity=GRANULARITY)
+    assert distance(layer(tokens), wanted) < recipe.BUDGET.relative_rms
+
+
+def test_per_tensor_scaling_of_dynamic_packages_builds_with_unsplit_reductions(any_hardware):
+    def build(model, example):
+        return torch._inductor.config.split_reductions
+
+    assert fp8(Variant(build, dynamic=True), granularity="tensor")(Net(), Example()) is False
+    assert fp8(Variant(build), granularity="tensor")(Net(), Example()) is True
+    assert fp8(aoti(FRAMES), granularity="tensor").settings["split_reductions"] is False
+    assert fp8(aoti(FRAMES, {"split_reductions": True}), granularity="tensor").settings["split_reductions"] is True
+
+
+def test_per_tensor_scaling_under_torch_compile_keeps_the_mode_and_unsplits_reductions(any_hardware):
+    seen = []
+
+    def stop(graph):
+        seen.append((torch._inductor.config.split_reductions, torch._inductor.config.max_autotune))
+        raise InterruptedError
+
+    variant = fp8(inductor(dynamic=True, mode="max-autotune-no-cudagraphs"), granularity="tensor")
+    compiled = variant(Net(), Example())
+    with inductor_settings({"pre_grad_custom_pass": stop}), pytest.raises(Exception, match="InterruptedError"):
+        compiled(video())
+    assert seen == [(False, True)]
 
 
 def test_it_composes_with_torch_compile(any_hardware):
@@ -148,7 +192,6 @@ def test_it_composes_with_torch_compile(any_hardware):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older CPU packages do not compile with FP8 tensors")
-@pytest.mark.slow
 def test_it_composes_with_buckets_which_share_the_fp8_weights(any_hardware):
     quantized = Net()
     quantize_fp8(quantized, granularity=GRANULARITY)
@@ -157,7 +200,9 @@ def test_it_composes_with_buckets_which_share_the_fp8_weights(any_hardware):
     packages = buckets(orientations("video", axes=(1, 2)), FRAMES, options)
     shipped = fp8(packages, granularity=GRANULARITY)(Net(), Example((video(),)))
     shipped = pickle.loads(pickle.dumps(shipped))
-    for clip in (video(3), video(21, (4, 2))):
+    padded = video(21, (4, 2))
+    padded[10:] = 0
+    for clip in (video(3), padded):
         assert distance(shipped(clip), quantized(clip)) < distance(Net()(clip), quantized(clip)) / 3
     stored = torch.load(shipped.forward.path / WEIGHTS).values()
     assert [each.dtype for each in stored if each.numel() == 32 * 64] == [torch.float8_e4m3fn]

@@ -2,9 +2,9 @@
 
 import contextvars
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -54,6 +54,19 @@ def run_package(loaded: Any, tensors: list[torch.Tensor], layout: Any) -> Any:
     return pytree.tree_unflatten(loaded.loader.boxed_run(list(tensors)), layout)
 
 
+def free_attached(tensors: list[torch.Tensor]) -> None:
+    """torch never lets go of a tensor that a package was pointed at, so its memory is taken from it."""
+    # The garbage collector may call this in the middle of a trace.
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        for tensor in tensors:
+            tensor.set_()  # type: ignore[call-overload]
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    """For every device type at once, and far quicker than `torch.autocast(enabled=False)`."""
+    return torch._C._DisableAutocast()
+
+
 def nodes_of(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
     """Those of its subgraphs too."""
     return [node for each in graph.modules() if isinstance(each, torch.fx.GraphModule) for node in each.graph.nodes]
@@ -63,12 +76,74 @@ def written_storages(program: Any) -> set[int]:
     """The `storage_key` of everything that an exported program changes in place."""
     written = set()
     for node in nodes_of(program.graph_module):
-        for index, parameter in enumerate(getattr(getattr(node.target, "_schema", None), "arguments", ())):
-            if parameter.alias_info and parameter.alias_info.is_write:
-                given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name)
-                values = [source.meta.get("val") for source in pytree.tree_leaves(given) if source is not None]
+        if not isinstance(node.target, torch._ops.OpOverload):
+            continue
+        schema = node.target._schema
+        given = dict(zip((each.name for each in schema.arguments), node.args, strict=False)) | node.kwargs
+        # The schema alone does not say that a batch norm in training writes to its statistics.
+        facts = torch._C._SchemaInfo(schema)
+        facts.add_argument_values({name: value for name, value in given.items() if isinstance(value, bool)})
+        for name, argument in given.items():
+            if facts.is_mutable(name):
+                sources = [source for source in pytree.tree_leaves(argument) if isinstance(source, torch.fx.Node)]
+                values = [source.meta.get("val") for source in sources]
                 written |= {storage_key(value) for value in values if isinstance(value, torch.Tensor)}
     return written
+
+
+def written_constants(program: Any) -> list[str]:
+    """The names of the parameters, buffers and tensor attributes that an exported program changes in place."""
+    written = written_storages(program)
+    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    traced = {spec.target: node.meta.get("val") for node, spec in inputs if spec.target is not None}
+    return [name for name, value in traced.items() if isinstance(value, torch.Tensor) and storage_key(value) in written]
+
+
+def assumed_conditions(program: Any, symbols: Collection[str]) -> tuple[str, ...]:
+    """What export assumed of the sizes named `symbols`, where their ranges do not imply it, as Python expressions.
+
+    AOTInductor compiles without these.
+    """
+    import sympy
+    from torch.export.exported_program import _get_shape_env
+    from torch.utils._sympy.printers import PythonPrinter
+    from torch.utils._sympy.value_ranges import bound_sympy
+
+    class Printer(PythonPrinter):
+        def _helper_sqrt(self, expression: Any) -> str:
+            return f"math.sqrt({self._print(expression)})"
+
+    if not symbols:
+        return ()
+    shapes = _get_shape_env(program.graph_module)
+    ranges = {symbol: span for symbol, span in program.range_constraints.items() if symbol.is_Symbol}
+    conditions = []
+    for guard in shapes.guards:
+        condition = shapes.replace(guard.expr)
+        # Any other symbol stands for something that a call cannot vary, such as a weight's size.
+        fixed = [symbol for symbol in condition.free_symbols if symbol.name not in symbols]
+        condition = condition.xreplace({symbol: shapes.backed_var_to_val.get(symbol, symbol) for symbol in fixed})
+        try:
+            implied = bound_sympy(condition, ranges).lower == sympy.true
+        except (AssertionError, AttributeError, KeyError, TypeError):  # an operator that has no rule for ranges
+            implied = False
+        if not implied:
+            conditions.append(Printer().doprint(condition))
+    return tuple(dict.fromkeys(conditions))
+
+
+@contextmanager
+def rewriting_package_source(rewrite: Callable[[str], str]) -> Iterator[None]:
+    """Pass the C++ of each package through `rewrite` on its way to the compiler."""
+
+    def around(compile_source: Call) -> Call:
+        def rewritten(graph: Any, wrapper_code: str, kernel_code: str, *args: Any, **kwargs: Any) -> Any:
+            return compile_source(graph, rewrite(wrapper_code), rewrite(kernel_code), *args, **kwargs)
+
+        return rewritten
+
+    with watch_package_builds(around):
+        yield
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Inductor's settings, counters and timers."""
 
+import functools
 import importlib
 import logging
 import sys
@@ -64,6 +65,28 @@ def cuda_graphs_by_default() -> bool:
     from torch._inductor import config
 
     return bool(config.triton.cudagraphs)
+
+
+def options_of_mode(mode: str | None) -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode or "default"))
+
+
+@functools.cache
+def rewrite_cpp_kernels(rewrite: Callable[[str], str]) -> None:
+    """From now on, pass the C++ of torch.compile through `rewrite`. Libraries are cached by the text that it gives."""
+    from torch._inductor.codecache import CppCodeCache
+
+    load = vars(CppCodeCache)["load_async"].__func__
+
+    @functools.wraps(load)
+    def load_rewritten(cache: type, main_code: str, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("optimized_code"):
+            kwargs["optimized_code"] = rewrite(kwargs["optimized_code"])
+        return load(cache, rewrite(main_code), *args, **kwargs)
+
+    CppCodeCache.load_async = classmethod(load_rewritten)  # type: ignore[assignment]
 
 
 def cache_folder() -> Path:

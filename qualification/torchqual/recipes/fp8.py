@@ -4,7 +4,7 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -15,11 +15,19 @@ from torchqual._util.errors import DeclarationError
 from torchqual.comparison import Bounds
 from torchqual.declare.target import modules_of
 from torchqual.declare.variant import Example, Hardware, Lossy, Variant
+from torchqual.recipes.inductor import default_options
 
 Granularity = Literal["row", "tensor"]
 
 HARDWARE = Hardware("cuda", capability=(8, 9))
 BUDGET = Bounds(relative_rms=0.1)
+
+# A scale is the greatest magnitude over 448, in the input's dtype, and dividing zeros by a scale of zero gives NaN.
+LEAST_MAGNITUDE = 1e-12
+LEAST_MAGNITUDE_IN_FLOAT16 = 448 * 2.0**-24
+
+# One scale for a tensor of dynamic size stalls Inductor in a split amax kernel.
+UNSPLIT = {"split_reductions": False}
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +58,8 @@ def fp8(
     if inner.lossy:
         raise DeclarationError("fp8 cannot wrap a variant that has a lossy step already")
     if granularity == "tensor" and _splits_dynamic_reductions(inner):
-        raise DeclarationError(
-            "per-tensor FP8 over a dynamic shape stalls Inductor in a split amax kernel; "
-            "use granularity='row', or give the recipe options={'split_reductions': False}"
-        )
+        build = functools.partial(_build_unsplit, inner.build)
+        inner = replace(inner, build=build, settings={**inner.settings, **UNSPLIT})
     return Variant(
         inner,
         needs=_both(inner.needs),
@@ -102,9 +108,26 @@ def quantize_fp8(model: Any, *, granularity: Granularity = "row", skip: Sequence
             vars(layer).pop("extra_repr", None)  # torchao's replacement cannot be pickled
         if not isinstance(layer.weight, ao.Float8Tensor):
             raise DeclarationError(f"torchao did not quantise {name}; add it to `skip`")
+        _keep_scales_above_zero(layer.weight)
     model.fp8_report = report
     log.info("%s: %s", type(model).__name__, report)
     return report
+
+
+def _keep_scales_above_zero(weight: Any) -> None:
+    """For the weight's own rows of zeros, and for those that activations will bring."""
+    zeros = weight.scale == 0
+    weight.qdata.view(torch.uint8).masked_fill_(zeros, 0)
+    weight.scale.masked_fill_(zeros, 1)
+    if weight.act_quant_kwargs is not None:
+        # A float32 layer gets float16 activations under autocast.
+        least = LEAST_MAGNITUDE if weight.dtype == torch.bfloat16 else LEAST_MAGNITUDE_IN_FLOAT16
+        weight.act_quant_kwargs = replace(weight.act_quant_kwargs, hp_value_lb=least)
+
+
+def _build_unsplit(build: Callable[[Any, Example], Any], model: Any, example: Example) -> Any:
+    with default_options(UNSPLIT):
+        return build(model, example)
 
 
 @functools.cache  # variants with the same step share their eager results
@@ -144,7 +167,7 @@ def _check_arguments(granularity: str, skip: Sequence[str]) -> None:
 def _splits_dynamic_reductions(variant: Variant) -> bool:
     settings = {**variant.settings, **(variant.settings.get("options") or {})}
     dynamic = settings.get("dynamic") or (variant.dynamic and settings.get("recipe") != "package")
-    return bool(dynamic and settings.get("split_reductions", True))
+    return bool(dynamic) and "split_reductions" not in settings
 
 
 def _both(needs: Hardware | None) -> Hardware:

@@ -7,11 +7,10 @@ import importlib
 import inspect
 import os
 import platform
-import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from types import MappingProxyType
@@ -22,7 +21,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from torchqual._compat.aoti import compile_package, nodes_of
+from torchqual._compat.aoti import compile_package, forget_traced_graphs, nodes_of, without_autocast, written_constants
 from torchqual._compat.caches import library_of, overriding_libraries, tensor_libraries
 from torchqual._compat.inductor import cache_folder, inductor_fingerprint
 from torchqual._compat.tensors import pytree
@@ -31,16 +30,18 @@ from torchqual._util.errors import PackageError
 from torchqual._util.hashing import hash_file, hash_text, hash_tree
 from torchqual._util.settings import read_settings
 from torchqual._util.version import __version__
-from torchqual.declare.target import Call, as_model, locate, modules_of, stand_in
+from torchqual.declare.target import Call, as_model, locate, modules_of, shallow_copy, stand_in
 from torchqual.declare.variant import Example, Variant
 from torchqual.recipes.packages import archive
+from torchqual.recipes.packages.archive import Description
 from torchqual.recipes.packages.contract import Contract, laid_out, memory_order
 from torchqual.recipes.packages.dispatcher import Dispatcher
 from torchqual.recipes.packages.handle import Package, register_result_type
 from torchqual.recipes.packages.package_build import building_packages
+from torchqual.recipes.packages.shipping import StrPath, delivered
 from torchqual.recipes.stand_ins.weights import hollow_copy, release_weights
 
-StrPath = str | os.PathLike[str]
+CPU_INFO = Path("/proc/cpuinfo")
 
 TUNED: Mapping[str, Any] = MappingProxyType(
     {
@@ -64,7 +65,7 @@ def aoti(
     """
 
     def build(model: Any, example: Example) -> Any:
-        built = remembered(example, lambda: _copy(build_package(model, example, dynamic_shapes, options), path))
+        built = delivered(example, lambda: build_package(model, example, dynamic_shapes, options), path)
         return packaged(model, example.target, Package(built))
 
     settings = {"recipe": "aoti", "dynamic_shapes": dynamic_shapes, **(options or {})}
@@ -85,9 +86,7 @@ def package(path: StrPath) -> Variant:
 def packaged(model: Any, target: str, handle: Call) -> Any:
     """A stand-in whose target is `handle`. Where that is all of `forward`, it pickles without the eager weights."""
     twin = stand_in(model, target, lambda method: signed_as(handle, method))
-    if target == "forward":
-        vars(twin)["__reduce_ex__"] = functools.partial(_reduce_hollow, weakref.ref(twin))
-    return twin
+    return _pickling_hollow(twin) if target == "forward" else twin
 
 
 def bucketed(model: Any, target: str, handle: Dispatcher) -> Any:
@@ -112,20 +111,24 @@ def signed_as(handle: Any, method: Call) -> Any:
     return handle
 
 
+def _pickling_hollow(twin: Any) -> Any:
+    """A deep copy goes through pickle's protocol unless it is told otherwise, and must keep the weights."""
+    vars(twin)["__reduce_ex__"] = functools.partial(_reduce_hollow, weakref.ref(twin))
+    vars(twin)["__deepcopy__"] = functools.partial(_copy_whole, weakref.ref(twin))
+    return twin
+
+
 def _reduce_hollow(twin: "weakref.ref[Any]", protocol: int) -> Any:
     hollow = hollow_copy(twin())  # type: ignore[arg-type]
-    del vars(hollow)["__reduce_ex__"]
+    del vars(hollow)["__reduce_ex__"], vars(hollow)["__deepcopy__"]
     return hollow.__reduce_ex__(protocol)
 
 
-def remembered(example: Example, build: Callable[[], Path]) -> Path:
-    """The package that an earlier process of this run built at this point, or else `build()`."""
-    if example.store is None:
-        return build()
-    slot = example.store.next_slot()
-    if not slot.exists():
-        slot.write_bytes(os.fsencode(build()))
-    return Path(os.fsdecode(slot.read_bytes()))
+def _copy_whole(twin: "weakref.ref[Any]", memo: dict[int, Any]) -> Any:
+    original = twin()
+    copied = memo[id(original)] = shallow_copy(original)
+    vars(copied).update(copy.deepcopy(vars(original), memo))
+    return _pickling_hollow(copied)
 
 
 def build_package(
@@ -148,23 +151,32 @@ def build_package(
         if not _is_whole(path):
             with tempfile.TemporaryDirectory(dir=folder) as scratch, building_packages(options):
                 raw, finished = Path(scratch, "model.pt2"), Path(scratch, "finished.pt2")
+                constants = {**program.state_dict, **program.constants}
+                state = {name: _exact_copy(constants[name]) for name in description.written or ()}
                 # torch writes into this setting, which must not be the global one.
                 compile_package(program, raw, {"aot_inductor.metadata": {}} | copy.deepcopy(options))
-                archive.finish(raw, finished, description)
+                archive.finish(raw, finished, description, state)
                 finished.replace(path)
+    forget_traced_graphs()
     return path
 
 
-def export_program(model: Any, example: Example, dynamic_shapes: Any) -> tuple[ExportedProgram, dict[str, Any]]:
+def _exact_copy(tensor: Tensor) -> Tensor:
+    """The compiled code assumes the original's strides."""
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor).detach()
+
+
+def export_program(model: Any, example: Example, dynamic_shapes: Any) -> tuple[ExportedProgram, Description]:
     """The target's graph for the example call, and the description that goes into its package."""
     call = _Exported(as_model(model, example.target), example)
     # Each tensor gets memory of its own: export would take one tensor passed twice for one input.
     args, kwargs = pytree.tree_map_only(
         Tensor, lambda tensor: laid_out(tensor, memory_order(tensor)).detach().clone(), (example.args, example.kwargs)
     )
-    with torch.no_grad():
+    with torch.no_grad(), without_autocast():
         program = torch.export.export(call, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    return program, {"contract": Contract.of(program, call.forward).to_json(), "result_types": call.result_types()}
+    written = {name: call.own_name(name) for name in written_constants(program)}
+    return program, Description(Contract.of(program, call.forward), call.result_types(), written=written)
 
 
 class _Exported(nn.Module):
@@ -176,10 +188,14 @@ class _Exported(nn.Module):
         for prefix, module in modules_of(owner).items():
             self.add_module(prefix.rstrip(".") or "model", module)
         method, kinds = getattr(owner, name), set()
+        self._whole_model = "" in modules_of(owner)
+        device, autocast = example.device.type, example.autocast
+        if autocast is None and torch.is_autocast_enabled(device):
+            autocast = torch.get_autocast_dtype(device)
 
         @functools.wraps(method, updated=())
         def forward(*args: Any, **kwargs: Any) -> Any:
-            with torch.autocast(example.device.type, example.autocast) if example.autocast else nullcontext():
+            with torch.autocast(device, autocast) if autocast else nullcontext():
                 result = method(*args, **kwargs)
             if held := [type(leaf).__name__ for leaf in pytree.tree_leaves(result) if hasattr(leaf, "get_seq_length")]:
                 raise TypeError(f"a package cannot return a {held[0]}; call the model with use_cache=False")
@@ -187,7 +203,11 @@ class _Exported(nn.Module):
             return result
 
         self.forward = forward
-        self.result_types = lambda: sorted(name for name in kinds if "<locals>" not in name)
+        self.result_types = lambda: tuple(sorted(name for name in kinds if "<locals>" not in name))
+
+    def own_name(self, name: str) -> str:
+        """What the target's owner calls a constant of the package."""
+        return name.removeprefix("model.") if self._whole_model else name
 
 
 def _register_dataclasses(result: Any) -> list[str]:
@@ -202,7 +222,7 @@ def _register_dataclasses(result: Any) -> list[str]:
 
 
 def package_key(
-    program: ExportedProgram, description: dict[str, Any], options: dict[str, Any], device: torch.device
+    program: ExportedProgram, description: Description, options: Mapping[str, Any], device: torch.device
 ) -> str:
     graphs = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
     operators = [node.target for node in nodes_of(program.graph_module)]
@@ -221,14 +241,21 @@ def package_key(
         # How a quantised weight is multiplied is in neither its values nor the graph.
         [each.__tensor_flatten__()[1] for each in program.state_dict.values() if hasattr(each, "__tensor_flatten__")],
         description,
-        inductor_fingerprint(options),
+        inductor_fingerprint(dict(options)),
         read_settings(),
-        (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()),
+        (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability(), cpu_features()),
         triton_version(),
         __version__,
         uuid.uuid4() if opaque else _torchao_source() if libraries else None,
     ]
     return hash_text(repr(facts))
+
+
+def cpu_features() -> list[str]:
+    """The code is compiled with `-march=native`, so it may use any of these. So may the host code of a GPU package."""
+    lines = (line.partition(":") for line in CPU_INFO.read_text().splitlines())
+    listed = (value for name, _, value in lines if name.strip().lower() in ("flags", "features", "isa", "cpu"))
+    return sorted({feature for value in listed for feature in value.split()})
 
 
 @functools.cache
@@ -242,12 +269,3 @@ def _is_whole(path: Path) -> bool:
         return archive.inspect_package(path)[1] is not None
     except PackageError:
         return False
-
-
-def _copy(built: Path, path: StrPath | None) -> Path:
-    if path is None:
-        return built
-    path = Path(path).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        return Path(shutil.copy(built, scratch)).replace(path)

@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchqual._compat.tensors import pytree
 from torchqual._util.errors import DeclarationError
+from torchqual.declare.space import resized
 from torchqual.declare.target import Call
 from torchqual.declare.variant import Example
-from torchqual.recipes.packages.contract import laid_out, memory_order
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def bucket_calls(
         values = dict(captured)
         for argument, sizes in bucket.sizes.items():
             for axis, size in sizes.items():
-                values[argument] = _resized(_tensor(values, argument, axis), axis, size)
+                values[argument] = resized(_tensor(values, argument, axis), {axis: size})
         call = dataclasses.replace(
             example, args=tuple(values[each] for each in names), kwargs={each: values[each] for each in example.kwargs}
         )
@@ -96,12 +95,6 @@ def _tensor(captured: Mapping[str, Any], name: str, axis: int) -> Tensor:
     if type(axis) is not int or not -value.ndim <= axis < value.ndim:
         raise DeclarationError(f"{name} has shape {list(value.shape)}, so no axis {axis!r}")
     return value
-
-
-def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Cut or repeated, not padded: autotuning runs on these values, and indices must stay valid."""
-    places = torch.arange(size, device=tensor.device) % tensor.shape[axis]
-    return laid_out(tensor.index_select(axis, places), memory_order(tensor))
 
 
 def _completed(dynamic_shapes: Any, values: Mapping[str, Any]) -> Any:

@@ -1,11 +1,9 @@
 """The `buckets` recipe: one AOTInductor package for each declared shape, all on one copy of the weights."""
 
-import os
+import dataclasses
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +16,13 @@ from torchqual._util.hashing import hash_text
 from torchqual.declare.target import as_model, locate
 from torchqual.declare.variant import Example, Variant
 from torchqual.recipes.packages import archive
-from torchqual.recipes.packages.aoti import StrPath, bucketed, export_program, package_key, remembered
+from torchqual.recipes.packages.aoti import bucketed, export_program, package_key
 from torchqual.recipes.packages.bucket_shapes import Buckets, bucket_calls, check_buckets
-from torchqual.recipes.packages.dispatcher import INDEX, Dispatcher, write_index
+from torchqual.recipes.packages.contract import Contract
+from torchqual.recipes.packages.dispatcher import Dispatcher, write_index
 from torchqual.recipes.packages.package_build import building_packages
 from torchqual.recipes.packages.shared_weights import WEIGHTS, WeightTable
+from torchqual.recipes.packages.shipping import StrPath, delivered
 
 
 def buckets(
@@ -39,7 +39,7 @@ def buckets(
     declared = {} if callable(shapes) else check_buckets(shapes)
 
     def build(model: Any, example: Example) -> Any:
-        built = remembered(example, lambda: _copy(build_buckets(model, example, shapes, dynamic_shapes, options), path))
+        built = delivered(example, lambda: build_buckets(model, example, shapes, dynamic_shapes, options), path)
         return bucketed(model, example.target, Dispatcher(built))
 
     settings = {"recipe": "buckets", "dynamic_shapes": dynamic_shapes, **(options or {})}
@@ -65,7 +65,7 @@ def build_buckets(
         except Exception as error:
             error.add_note(f"while exporting the bucket {name!r}")
             raise
-    _refuse_twins({name: description["contract"] for name, (_, description) in exported.items()})
+    _refuse_twins({name: description.contract for name, (_, description) in exported.items()})
     keys = [(name, package_key(*each, options, example.device)) for name, each in exported.items()]
     folder = cache_folder() / "torchqual" / hash_text(repr(keys))[:32]
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ def build_buckets(
                 for name, (program, description) in exported.items():
                     raw = Path(scratch, "model.pt2")
                     constants = table.add(compile_without_constants(program, raw, options), example.device)
-                    archive.finish(raw, finished / f"{name}.pt2", description | {"constants": constants})
+                    archive.finish(raw, finished / f"{name}.pt2", dataclasses.replace(description, constants=constants))
                 table.save(finished / WEIGHTS)
                 write_index(finished, list(exported))
                 shutil.rmtree(folder, ignore_errors=True)
@@ -86,7 +86,7 @@ def build_buckets(
     return folder
 
 
-def _refuse_twins(contracts: dict[str, Any]) -> None:
+def _refuse_twins(contracts: dict[str, Contract]) -> None:
     for name, contract in contracts.items():
         first = next(other for other in contracts if contracts[other] == contract)
         if first != name:
@@ -94,21 +94,9 @@ def _refuse_twins(contracts: dict[str, Any]) -> None:
 
 
 def _is_whole(folder: Path) -> bool:
-    with suppress(PackageError):
+    try:
         Dispatcher(folder)
-        return zipfile.is_zipfile(folder / WEIGHTS)
-    return False
-
-
-def _copy(built: Path, path: StrPath | None) -> Path:
-    if path is None:
-        return built
-    path = Path(path).resolve()
-    if path.is_file():
-        raise DeclarationError(f"path={os.fspath(path)!r} is a file; buckets writes a folder")
-    path.mkdir(parents=True, exist_ok=True)
-    # File by file, so that nothing else in the folder is touched; the index, which makes it a set, goes last.
-    with tempfile.TemporaryDirectory(dir=path) as scratch:
-        for file in sorted(built.iterdir(), key=lambda each: each.name == INDEX):
-            Path(shutil.copy(file, scratch)).replace(path / file.name)
-    return path
+        archive.check_whole(folder / WEIGHTS, "weights file")
+    except PackageError:
+        return False
+    return True

@@ -1,8 +1,9 @@
 """What a package accepts. AOTInductor checks nothing itself, and misreads whatever else it is given."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,12 +11,16 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from torchqual._compat.aoti import written_storages
+from torchqual._compat.aoti import assumed_conditions, written_storages
 from torchqual._compat.tensors import pytree, storage_key
 from torchqual._util.errors import ContractError, DeclarationError
 from torchqual._util.tree import overlap
+from torchqual.recipes.packages.conditions import parse_condition
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 has conditions. A contract without any is written as format 1, which every release reads."""
+
+GPU_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,13 @@ class Contract:
     inputs: dict[str, TensorSpec | str]
     """By path, in the package's order. A string is the repr of a baked-in value."""
     ranges: dict[str, tuple[int, int | None]]
+    conditions: tuple[str, ...] = ()
+    """What export assumed of the symbols beyond their ranges, such as `s0 % 2 == 0`."""
+    format: int = 1
+
+    def __post_init__(self) -> None:
+        for text in self.conditions:
+            parse_condition(text, frozenset(self.ranges))
 
     @classmethod
     def of(cls, program: ExportedProgram, target: Callable[..., Any]) -> "Contract":
@@ -62,25 +74,15 @@ class Contract:
                 inputs[path] = TensorSpec(str(leaf.dtype), leaf.device.type, shape, memory_order(leaf), written)
             else:
                 inputs[path] = repr(leaf)
-        return cls(names, inputs, _ranges(program))
-
-    def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Contract":
-        if data["format"] > FORMAT:
-            raise ContractError(f"its input contract has format {data['format']}; upgrade torchqual to read it")
-
-        def spec(entry: dict[str, Any]) -> TensorSpec:
-            shape = tuple(size if isinstance(size, int) else Size(**size) for size in entry["shape"])
-            return TensorSpec(entry["dtype"], entry["device"], shape, tuple(entry["order"]), entry["written"])
-
-        return cls(
-            tuple(data["positional"]),
-            {path: entry if isinstance(entry, str) else spec(entry) for path, entry in data["inputs"].items()},
-            {symbol: (low, high) for symbol, (low, high) in data["ranges"].items()},
-        )
+        ranges = _ranges(program)
+        axes = [size for spec in inputs.values() if isinstance(spec, TensorSpec) for size in spec.shape]
+        conditions = assumed_conditions(program, {size.symbol for size in axes if isinstance(size, Size)})
+        try:
+            return cls(names, inputs, ranges, conditions, FORMAT if conditions else 1)
+        except ValueError as error:
+            raise DeclarationError(
+                f"export assumed a condition that a package cannot check, so make the axes in it static: {error}"
+            ) from error
 
     def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's values under the paths of `inputs`."""
@@ -103,12 +105,37 @@ class Contract:
             elif isinstance(value, Tensor) or repr(value) != spec:
                 found = "a tensor" if isinstance(value, Tensor) else repr(value)
                 raise ContractError(f"{path} is {found}, but the value {spec} is baked in")
+        if self.conditions:
+            self._admit_sizes({symbol: value for symbol, (value, _) in symbols.items()})
         for path, spec in self.inputs.items():
             if isinstance(spec, TensorSpec) and spec.written:
                 for other, value in given.items():
                     if other != path and isinstance(value, Tensor) and overlap(given[path], value):
                         raise ContractError(f"{path} is written to, and must not share memory with {other}")
         return tensors
+
+    def _admit_sizes(self, sizes: dict[str, int]) -> None:
+        for text in self.conditions:
+            try:
+                holds = parse_condition(text, frozenset(self.ranges))(sizes)
+            except (ArithmeticError, ValueError):
+                holds = False
+            if not holds:
+                names = {symbol: self._name_of(symbol) for symbol in sizes if re.search(rf"\b{symbol}\b", text)}
+                for symbol, name in names.items():
+                    text = re.sub(rf"\b{symbol}\b", name.replace("\\", "\\\\"), text)
+                found = " and ".join(f"{name} is {sizes[symbol]}" for symbol, name in names.items())
+                raise ContractError(f"the package was exported on the condition {text}, but {found}")
+
+    def _name_of(self, symbol: str) -> str:
+        """The symbol in terms of the first axis that has it."""
+        for path, spec in self.inputs.items():
+            for axis, size in enumerate(spec.shape if isinstance(spec, TensorSpec) else ()):
+                if size == Size(symbol):
+                    return f"{path}.shape[{axis}]"
+                if isinstance(size, Size) and size.symbol == symbol:
+                    return f"(({path}.shape[{axis}] - {size.offset}) // {size.scale})"
+        return symbol
 
     def _admit_tensor(self, path: str, value: Any, spec: TensorSpec, symbols: dict[str, tuple[int, str]]) -> None:
         if not isinstance(value, Tensor) or value.layout != torch.strided:
@@ -146,8 +173,10 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 
 
 def laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
-    """`tensor` itself if it is dense in this order and holds its values literally, else a copy that does."""
-    if tensor.permute(order).is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    """`tensor` itself if it is dense in this order, aligned, and holds its values literally, else a copy that is."""
+    # A GPU package would copy a misaligned input itself, and never copy its writes back.
+    aligned = not tensor.is_cuda or tensor.data_ptr() % GPU_ALIGNMENT == 0
+    if aligned and tensor.permute(order).is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
 
