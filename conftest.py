@@ -1,7 +1,5 @@
 """The ready suite's own options, which every reference system reads from `self.options`."""
 
-from typing import Any
-
 import pytest
 
 pytest_plugins = ["torchqual.plugin", "pytester"]
@@ -38,7 +36,10 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"--clip: {error}") from None
 
 
-def pytest_qualify_options(config: pytest.Config) -> dict[str, Any]:
+def pytest_qualify_options(config: pytest.Config) -> dict[str, object]:
     option = config.option
     checkpoints = dict(entry.split("=", 1) for entry in option.checkpoint)
-    return {"clip": option.clip, "checkpoints": checkpoints} | ({"size": option.size} if option.size else {})
+    options: dict[str, object] = {"clip": option.clip, "checkpoints": checkpoints}
+    if option.size:
+        options["size"] = option.size
+    return options

@@ -2,19 +2,24 @@
 
 import io
 import math
+import pickle
 
 import pytest
 import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from fixtures.decision import Engine, EngineError, Question, Request, RequestError
+from fixtures.decision import Engine, EngineError, InvalidRequest, Question, Request, UnsupportedRequest
 from fixtures.decision.invariance import assert_same_answers
 from fixtures.decision.loading import load_network, seeded_model
 from fixtures.decision.samples import QUESTIONS, memory_for, photo, probabilities
 from torchqual.declare.target import intercept
 
 TEXT = Request("A new upload.", QUESTIONS)
+
+
+def asking(*question):
+    return Request("", [Question(*question)])
 
 
 @pytest.fixture(scope="module")
@@ -83,13 +88,41 @@ def test_batches_keep_to_their_size_and_to_their_padded_tokens(decide):
     ("words", "options", "limit"),
     [
         (100, {"question_tokens": 300}, "question_tokens is 300"),
-        (100, {"batch_tokens": 300}, "batch_tokens is 300"),
         (2000, {"question_tokens": 10**5}, "the model's context is 8192"),
     ],
 )
 def test_an_over_long_question_is_refused_by_name(decide, words, options, limit):
-    with pytest.raises(RequestError, match=f"question 'essay' takes .* {limit}"):
+    with pytest.raises(UnsupportedRequest, match=f"question 'essay' takes .* {limit}"):
         decide(Request("", [*QUESTIONS, Question("essay", "word " * words, ("a", "b"))]), **options)
+
+
+def test_a_prompt_over_the_batch_budget_runs_alone(decide):
+    request = Request("", [*QUESTIONS[:2], Question("essay", "word " * 100, ("a", "b"))])
+    decision = decide(request, batch_tokens=400)
+    assert [rows for rows, _ in decision.batches] == [1, 2]
+    assert decision.batches[0][1] > 400
+    assert_close(probabilities(decision), probabilities(decide(request)))
+
+
+def test_every_invalid_question_is_named_at_once():
+    bad = [Question("lone", "?", ["a"]), Question("mute", " ", ["a", "a"]), QUESTIONS[1]]
+    with pytest.raises(InvalidRequest) as caught:
+        Request(None, [*QUESTIONS, *bad])
+    assert caught.value.questions == ("lone", "mute", "person")
+    assert [fault.question for fault in caught.value.faults] == [None, "lone", "mute", "mute", "person"]
+    assert pickle.loads(pickle.dumps(caught.value)).faults == caught.value.faults
+
+
+@pytest.mark.parametrize(("size", "error"), [((4, 4), UnsupportedRequest), ((0, 4), InvalidRequest)])
+def test_every_unsupported_question_is_named_at_once_and_an_invalid_picture_outweighs_them(decide, size, error):
+    essays = [Question(name, "word " * 100, ("a", "b")) for name in ("essay", "novel")]
+    wide = Question("wide", "?", [chr(letter) for letter in range(65, 92)])
+    with pytest.raises(error) as caught:
+        decide(
+            Request("", [*essays, *QUESTIONS, wide], [Image.new("L", size)]), question_tokens=400, average_reversed=True
+        )
+    faults = [(fault.kind, fault.question) for fault in caught.value.faults if fault.question]
+    assert faults == [("unsupported", name) for name in ("essay", "novel", "wide")]
 
 
 def test_a_question_that_just_fits_is_answered(decide):
@@ -177,15 +210,15 @@ def test_images_that_cannot_be_read_are_refused_by_name(decide):
         (Image.open(io.BytesIO(file.getvalue()[:9000])), "image 0 cannot be read"),
         (Image.new("RGB", (0, 4)), "image 0 is empty"),
     ):
-        with pytest.raises(RequestError, match=message):
+        with pytest.raises(InvalidRequest, match=message):
             decide(Request("", QUESTIONS, [image]))
 
 
 def test_video_is_refused_unless_enabled_and_never_cut_short(decide):
     request = Request("", QUESTIONS[:1], video=[photo("chelsea")] * 3)
-    with pytest.raises(RequestError, match="video is off"):
+    with pytest.raises(UnsupportedRequest, match="video is off"):
         decide(request)
-    with pytest.raises(RequestError, match="3 frames, but video_frames is 2"):
+    with pytest.raises(UnsupportedRequest, match="3 frames, but video_frames is 2"):
         decide(request, video=True, video_frames=2)
     assert [use.name for use in decide(request, video=True).images] == ["frame 0", "frame 1", "frame 2"]
 
@@ -199,6 +232,8 @@ def test_video_is_refused_unless_enabled_and_never_cut_short(decide):
         {"batch_tokens": 1.5},
         {"video": "yes"},
         {"image_pixels": -1},
+        {"media_root": __file__},
+        {"replicas": "many"},
         {"pad_to_multiple": 10**6},
     ],
 )
@@ -210,24 +245,25 @@ def test_unknown_options_and_bad_values_are_refused_before_loading(options):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Question(" ", "?", ["a", "b"]), "name is blank"),
-        (lambda: Question("q", None, ["a", "b"]), "text of question 'q' must be a string"),
-        (lambda: Question("q", "\ud800", ["a", "b"]), "not valid Unicode"),
-        (lambda: Question("q", "?", "ab"), "options of question 'q' must be a list"),
-        (lambda: Question("q", "?", ["a"]), "2 to 26 options, not 1"),
-        (lambda: Question("q", "?", list(map(str, range(27)))), "2 to 26 options, not 27"),
-        (lambda: Question("q", "?", ["a", ""]), "an option of question 'q' is blank"),
-        (lambda: Question("q", "?", ["a", "a "]), "option 'a' 2 times"),
+        (lambda: asking(" ", "?", ["a", "b"]), "name is blank"),
+        (lambda: asking("q", None, ["a", "b"]), "text of question 'q' must be a string"),
+        (lambda: asking("q", "\ud800", ["a", "b"]), "not valid Unicode"),
+        (lambda: asking("q", "?", "ab"), "options of question 'q' must be a list"),
+        (lambda: asking("q", "?", ["a"]), "at least 2 options, not 1"),
+        (lambda: asking("q", "?", ["a", ""]), "an option of question 'q' is blank"),
+        (lambda: asking("q", "?", ["a", "a "]), "option 'a' 2 times"),
         (lambda: Request({}, QUESTIONS), "state must be a string"),
         (lambda: Request("", []), "at least one question"),
         (lambda: Request("", QUESTIONS[:1] * 2), "question 'subject' 2 times"),
-        (lambda: Request("", QUESTIONS, ["cat.png"]), "list of PIL"),
+        (lambda: Request("", QUESTIONS, "cat.png"), "list of PIL"),
         (lambda: Request("", QUESTIONS, video=[]), "no frames"),
+        (lambda: Request("", QUESTIONS, video=["a.png"]), "list of PIL images, or a path"),
+        (lambda: Request("", [{"name": "q"}]), "list of Question"),
         (dict, "takes a Request"),
     ],
 )
 def test_invalid_requests_are_refused(decide, make, message):
-    with pytest.raises(RequestError, match=message):
+    with pytest.raises(InvalidRequest, match=message):
         decide(make())
 
 

@@ -1,23 +1,21 @@
-"""The decision engine's life: loading, replicas, warm-up, provenance and closing."""
+"""The decision engine's life: replicas, warm-up and closing."""
 
-import hashlib
-import json
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from regions_toys import Recorder
 from torch.testing import assert_close
 
 from fixtures.decision import Engine, EngineError, Question, Request
-from fixtures.decision.loading import load_network, seeded_model
-from fixtures.decision.replicas import Pool, Replica
+from fixtures.decision.loading import load_network
+from fixtures.decision.network import compile_layers
+from fixtures.decision.replicas import Pool, Replica, release_memory, replica_devices
 from fixtures.decision.samples import QUESTIONS, probabilities, sample_requests
-from torchqual import Example, inductor
-from torchqual._util.devices import release_memory
 from torchqual.declare.target import intercept
 
 CPU = torch.device("cpu")
@@ -25,59 +23,19 @@ TEXT = Request("A new upload.", QUESTIONS)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture
-def folder(tmp_path):
-    for part in seeded_model("smoke"):
-        part.save_pretrained(tmp_path)
-    return tmp_path
-
-
-def test_a_checkpoint_gives_its_answers_and_the_hashes_of_its_files(folder):
-    engine = Engine(lambda device: load_network(device, checkpoint=str(folder)), CPU, batch_size=3)
-    request = sample_requests()[1]
-    assert_close(probabilities(engine.decide(request)), probabilities(Engine(load_network, CPU).decide(request)))
-    provenance = json.loads(json.dumps(engine.provenance()))
-    hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
-    assert provenance["model"]["files_sha256"] == hashes
-    assert (provenance["settings"]["batch_size"], provenance["dtype"]) == (3, "float32")
-
-
-def test_a_checkpoint_that_lacks_a_weight_or_is_another_model_is_refused(folder):
-    weights = load_file(folder / "model.safetensors")
-    del weights["lm_head.weight"]
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    with pytest.raises(ValueError, match="lacks weights, such as lm_head"):
-        load_network(CPU, checkpoint=str(folder))
-    (folder / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(ValueError, match="holds a llama model"):
-        load_network(CPU, checkpoint=str(folder))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"checkpoint": "someone/model"}, "not pinned"),
-        ({"checkpoint": "someone/model@main"}, "not pinned"),
-        ({"checkpoint": "./absent"}, "not a folder"),
-        ({"size": "huge"}, "smoke, full"),
-    ],
-)
-def test_a_model_that_is_not_named_exactly_is_refused(arguments, message):
-    with pytest.raises(ValueError, match=message):
-        load_network(CPU, **arguments)
-
-
-def test_seeded_weights_neither_read_nor_move_the_callers_random_state():
-    first = load_network(CPU).source
-    state = torch.manual_seed(5).get_state()
-    assert load_network(CPU).source == first
-    assert torch.equal(torch.get_rng_state(), state)
-
-
 @pytest.mark.parametrize(("device", "replicas"), [("cpu", 2), ("cuda", torch.cuda.device_count() + 1)])
 def test_more_replicas_than_gpus_is_an_error(device, replicas):
     with pytest.raises(ValueError, match=f"replicas={replicas} .*GPUs"):
         Engine(lambda _: pytest.fail("loaded"), device, replicas=replicas)
+
+
+def test_all_replicas_are_every_gpu_from_the_given_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert [each.index for each in replica_devices(torch.device("cuda"), "all")] == [0, 1, 2]
+    assert [each.index for each in replica_devices(torch.device("cuda:1"), "all")] == [1, 2]
+    with pytest.raises(ValueError, match="needs 4 GPUs; there are 3"):
+        replica_devices(torch.device("cuda:3"), "all")
+    assert Engine(load_network, CPU, replicas="all").provenance()["devices"] == {"cpu": "cpu"}
 
 
 def test_threads_spread_over_the_replicas():
@@ -110,11 +68,20 @@ def test_a_replica_serves_one_request_at_a_time_and_latency_counts_the_wait():
 
 
 def test_after_the_warm_up_no_request_compiles():
-    variant = inductor(backend="eager", dynamic=True, fullgraph=True)
-    engine = Engine(lambda device: variant(load_network(device), Example()), CPU, video=True)
+    engine = Engine(lambda device: compile_layers(load_network(device), backend="eager"), CPU, video=True)
     assert engine.warm_up() > 0
     with torch.compiler.set_stance("fail_on_recompile"):
         assert [len(engine.decide(request).answers) for request in sample_requests()] == [6, 6, 3, 1]
+
+
+def test_compiled_replicas_do_not_share_one_recompile_limit():
+    backend = Recorder()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for dtype in (torch.float32, torch.float64):  # another dtype needs another graph, as another GPU does
+            layers = [torch.nn.Linear(2, 2, dtype=dtype) for _ in range(2)]
+            compile_layers(SimpleNamespace(text=SimpleNamespace(layers=layers)), backend=backend)
+            torch.nn.Sequential(*layers)(torch.ones(3, 2, dtype=dtype, requires_grad=True))
+    assert backend.runs == [0, 0, 1, 1]
 
 
 def test_close_waits_for_a_running_request_then_frees_the_weights():
@@ -187,7 +154,7 @@ def test_every_gpu_answers_alike_and_close_gives_the_memory_back():
     def allocated():
         return sum(map(torch.cuda.memory_allocated, range(count)))
 
-    engine = Engine(lambda device: load_network(device, dtype=torch.float32), "cuda", replicas=count)
+    engine = Engine(lambda device: load_network(device, dtype=torch.float32), "cuda", replicas="all")
     decisions = [engine.decide(TEXT) for _ in range(count)]
     assert [decision.device for decision in decisions] == [f"cuda:{index}" for index in range(count)]
     for decision in decisions:
