@@ -1,3 +1,8 @@
+# A pull request runs its own copy of this file, so nothing in here can keep a fork off your GPU runner.
+# The repository's settings do that, under Settings > Actions > General:
+#   public repository:   choose "Require approval for all external contributors", and never approve a fork's run
+#                        that changes anything under .github/;
+#   private repository:  leave "Run workflows from fork pull requests" off.
 name: qualify
 
 on:
@@ -17,48 +22,57 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
           cache: pip
           cache-dependency-path: requirements-dev.txt
       - run: .ci/run
-      - uses: actions/upload-artifact@v4
+      # Whoever can read the repository can download this. The rest of the folder can hold weights and inputs.
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: report-cpu
-          path: reports/latest
+          path: |
+            reports/latest/qualification.html
+            reports/latest/qualification.json
+            reports/latest/**/*.log
 
   gpu:
-    # A fork's code does not run on our own machine.
+    # Skips a fork's request that leaves this file alone. It is no protection: see the top of the file.
     if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      # Entries are keyed by their content, so an older cache is safe to start from.
-      - uses: actions/cache@v4
-        with:
-          path: ${{ runner.temp }}/compile-cache
-          key: compile-${{ github.sha }}
-          restore-keys: compile-
       # Naming the device makes a missing GPU an error. Pull requests skip the cold starts, and so use the cache.
+      # The cache holds packages with their weights. It stays on this runner, since a fork can read GitHub's.
       - name: Qualify
         env:
           CHECKS: ${{ github.event_name == 'pull_request' && 'not benchmark' || '' }}
         run: |
           make .venv/.installed
-          .venv/bin/pytest --qualify-device cuda --qualify-cache="$RUNNER_TEMP/compile-cache" \
-            -m "$CHECKS" --junitxml reports/latest/junit.xml
-      - uses: actions/upload-artifact@v4
+          cache="$HOME/.cache/torchqual/$GITHUB_REPOSITORY"
+          mkdir -p "$cache" && chmod 700 "$cache"
+          .venv/bin/pytest --qualify-device=cuda --qualify-cache="$cache" -m "$CHECKS" \
+            --qualify-baseline=reports/gpu/qualification.json
+      # Whoever can read the repository can download this. The rest of the folder can hold weights and inputs.
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: report-gpu
-          path: reports/latest
+          path: |
+            reports/latest/qualification.html
+            reports/latest/qualification.json
+            reports/latest/**/*.log
 
   # Require this job for merges: GitHub counts a skipped job as passed, and this one does not.
   gate:
