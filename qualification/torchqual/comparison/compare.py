@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchqual._util.tree import Flat, drained, flatten, plain_tensor
-from torchqual.comparison import rule
+from torchqual.comparison import channels, rule
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.measure import Measurement, block_size, extremes, measure, parts
 from torchqual.comparison.precision import Precision, effective_precision, for_averages
@@ -170,8 +170,11 @@ class _Judge:
 
         def by_rule(samples: list[Measurement]) -> list[Limit]:
             noises = rule.rounding_noise([measured, *samples], precision, self.scale) if measured.noise else []
-            believed = any(noise is measured.noise for noise in noises)
-            return rule.rule_limits(measured, noises, precision, expected.dtype, self.scale) if believed else []
+            believed = [each for each in (measured, *samples) if any(each.noise is noise for noise in noises)]
+            if not believed or believed[0] is not measured:
+                return []
+            whole = rule.rule_limits(measured, noises, precision, expected.dtype, self.scale)
+            return whole + channels.rule_limits(believed, precision, expected.dtype, resampled=self.resampled)
 
         limits, samples = by_rule([]), []
         if not (limits and all(limit.held for limit in limits)):
@@ -180,7 +183,7 @@ class _Judge:
         if not (ruled := bool(limits)):
             repeats = [] if measured.noise else rule.rounding_noise([measured, *samples], precision, self.scale)
             defaults = rule.direct_limits(measured, repeats, precision, expected.dtype, self.scale)
-            limits = [] if self.bounds.limits else defaults
+            limits = [] if self.bounds.limits else defaults + channels.direct_limits(measured, precision, expected.dtype)
             by = "the declared bounds" if self.bounds.limits else f"the default limits for {precision.name}"
             self.notes.append(f"{path}: {_why_direct(measured, golden)}, so it is judged against eager, by {by}")
         limits += rule.bounds_limits(measured, self.bounds)

@@ -17,7 +17,36 @@ OUTLIER = 1 / 8
 
 
 @dataclass(frozen=True)
+class Reader:
+    """Gives matching blocks of the candidate, eager and, if there is one, golden, ready for arithmetic."""
+
+    tensors: list[Tensor]
+    plan: list[Block]
+    device: torch.device
+    unit: float
+    """What the values are divided by, to keep their squares in range."""
+    finite: bool
+    mask: float | None
+
+    def load(self, block: Block) -> list[Tensor]:
+        """Non-finite elements, and mask values that both sides share, are read as zero."""
+        values = [self._widened(_computable(tensor[block].to(self.device))) for tensor in self.tensors]
+        if self.finite and self.mask is None:
+            return values
+        skip = ~(values[0].isfinite() & values[1].isfinite())
+        if self.mask is not None:
+            skip |= (values[1] == self.mask / self.unit) & (values[0] == values[1])
+        return [value.masked_fill(skip, 0) for value in values]
+
+    def _widened(self, values: Tensor) -> Tensor:
+        if self.unit != 1:
+            return values.double() / self.unit
+        return values if values.itemsize > 2 else values.float()
+
+
+@dataclass(frozen=True)
 class Measurement:
+    reader: Reader
     size: Spread
     """Of golden, or of eager without one."""
     eager_rms: float
@@ -66,28 +95,15 @@ def measure(
     *,
     any_range: bool = False,
 ) -> Measurement:
-    """`span` is eager's extremes. Non-finite elements, and mask values that both sides share, count as no error."""
+    """`span` is eager's extremes, and `finite` says whether the candidate and eager are."""
     low, high = span
     masked = -math.inf < low <= MASK_VALUE
     magnitude = max(abs(high), 0.0 if masked else abs(low))
     extreme = 0 < magnitude < 1e-8 or 1e8 < magnitude < math.inf
     unit = 2.0 ** max(round(math.log2(magnitude)), -1000) if extreme else 1.0
-    tensors = [candidate, eager] + ([] if golden is None else [golden])
-
-    def load(block: Block) -> list[Tensor]:
-        values = [_computable(tensor[block].to(device)) for tensor in tensors]
-        values = [
-            value.double() / unit if extreme else value if value.itemsize > 2 else value.float() for value in values
-        ]
-        if finite and not masked:
-            return values
-        skip = ~(values[0].isfinite() & values[1].isfinite())
-        if masked:
-            skip |= (values[1] == low / unit) & (values[0] == values[1])
-        return [value.masked_fill(skip, 0) for value in values]
-
+    tensors = [candidate, eager] if golden is None else [candidate, eager, golden]
     plan = list(blocks(eager.shape, block_size(device)))
-
+    reader = Reader(tensors, plan, device, unit, finite, low if masked else None)
     windowed = not any_range and 0 < magnitude < math.inf and counts_in_window(device, eager.numel())
     ceiling = 16 * magnitude / unit if windowed else None
 
@@ -100,7 +116,7 @@ def measure(
     error, noise = gatherer(), gatherer()
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for number, block in enumerate(plan):
-        ours, theirs, *truth = values = load(block)
+        ours, theirs, *truth = values = reader.load(block)
         size.add(number, values[-1].to(torch.float32, copy=True))
         difference.add(number, (ours - theirs).float())
         flat = theirs.reshape(-1)
@@ -114,19 +130,23 @@ def measure(
         return measure(candidate, eager, golden, device, span, finite, any_range=True)
 
     def worst(spread: Spread, reference: int) -> tuple[int, ...]:
-        values = load(spread.worst_block)
+        values = reader.load(spread.worst_block)
         distance = (values[0] - values[reference]).abs()
         return position(int(distance.argmax()), distance.shape, spread.worst_block)
 
     def with_outliers(spread: Spread, side: int) -> Spread:
-        errors = ((block, (values[side] - values[2]).abs()) for block in plan for values in [load(block)])
-        return replace(spread, outliers=outliers(errors, unit))
+        def error_in(block: Block) -> Tensor:
+            values = reader.load(block)
+            return (values[side] - values[2]).abs()
+
+        return replace(spread, outliers=outliers(((block, error_in(block)) for block in plan), unit))
 
     whole, apart = size.result(), difference.result()
     off, rounding = (None, None) if golden is None else (error.result(), noise.result())
     if off and rounding and max(off.max, rounding.max) > OUTLIER * whole.rms:
         off, rounding = with_outliers(off, 0), with_outliers(rounding, 1)
     return Measurement(
+        reader=reader,
         size=whole,
         eager_rms=math.sqrt(float(squares) / eager.numel()) * unit,
         difference=apart,

@@ -65,3 +65,9 @@ def effective_precision(output: torch.dtype, working: Precision | torch.dtype | 
     if exact and own is FLOAT32 and working in (FLOAT16, BFLOAT16):
         return FLOAT32_AMONG_16
     return working if working.eps >= own.eps else own
+
+
+def least_step(dtype: torch.dtype) -> float:
+    """fp16 and fp8 reach their subnormals in ordinary use; kernels may flush those of wider types to zero."""
+    info = torch.finfo(dtype)
+    return info.tiny * info.eps if info.tiny > 1e-10 else info.tiny

@@ -7,7 +7,7 @@ import torch
 
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.measure import Measurement
-from torchqual.comparison.precision import Precision
+from torchqual.comparison.precision import Precision, least_step
 from torchqual.comparison.spread import Spread
 from torchqual.findings import Basis, Limit
 
@@ -45,7 +45,7 @@ def rule_limits(
     small = _small_output_room(size.count, precision)
     # A result that cancelled to nothing has no last place of its own: its terms' is used. One that is merely small has.
     cancelled = size.rms <= min(precision.eps * scale, 2 * max(noise.rms for noise in noises))
-    least = _least_step(dtype) + (_residue(precision) * scale if cancelled else 0.0)
+    least = least_step(dtype) + (_residue(precision) * scale if cancelled else 0.0)
 
     def floor(magnitude: float, ulps: float) -> float:
         return ulps * small * (precision.eps * magnitude + least)
@@ -116,7 +116,7 @@ def direct_limits(
 ) -> list[Limit]:
     """Against eager alone. `repeats` are the distances between runs of eager."""
     size = measured.eager_rms or scale * precision.eps
-    mean, p99, largest = (share * size + _least_step(dtype) for share in precision.direct)
+    mean, p99, largest = (share * size + least_step(dtype) for share in precision.direct)
     if measured.noise is None:  # else `size` describes a golden that is not believed
         largest = max(largest, 4 * precision.floor * precision.eps * measured.size.max)
     allowed = {
@@ -149,7 +149,10 @@ def sensitivity(measured: Measurement, limits: Sequence[Limit]) -> dict[str, flo
 
 def _against_eager(measured: Measurement, allowed: dict[str, float], basis: Basis) -> list[Limit]:
     apart = measured.difference
-    relative = apart.rms / measured.eager_rms if measured.eager_rms else math.inf if apart.rms else 0.0
+    if measured.eager_rms:
+        relative = apart.rms / measured.eager_rms
+    else:
+        relative = math.inf if apart.rms else 0.0
     values = {"mean": apart.mean, "p99": apart.p99, "max": apart.max, "relative_rms": relative}
     where = str(list(measured.worst_difference))
     return [Limit(name, values[name], limit, basis, where if name == "max" else "") for name, limit in allowed.items()]
@@ -163,9 +166,3 @@ def _small_output_room(count: int, precision: Precision) -> float:
 def _residue(precision: Precision) -> float:
     # In 16 bits the terms' own rounding is what remains. In fp32 so is that of adding them, which is more.
     return precision.eps * (32 if precision.eps < 1e-6 else 1)
-
-
-def _least_step(dtype: torch.dtype) -> float:
-    """fp16 and fp8 reach their subnormals in ordinary use; kernels may flush those of wider types to zero."""
-    info = torch.finfo(dtype)
-    return info.tiny * info.eps if info.tiny > 1e-10 else info.tiny

@@ -54,6 +54,8 @@ class Spread:
     slice_biases: dict[str, Slice] = field(default_factory=dict)
     octaves: dict[int, int] = field(default_factory=dict)
     outliers: dict[str, Slice] = field(default_factory=dict)
+    least_slices: dict[int, float] = field(default_factory=dict)
+    """By axis, the least mean of a slice that is not all zero."""
 
 
 def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
@@ -164,7 +166,9 @@ class Gatherer:
         if rows is None:
             rows = values.sum(-1) if sums else values
         for axis, total in sums.items():
-            source = rows if axis != last else values if columns is None else columns
+            source = rows
+            if axis == last:
+                source = values if columns is None else columns
             others = [other for other in range(source.ndim) if other != min(axis, source.ndim - 1)]
             total[block[axis]].add_(source.sum(others) if others else source)
         return rows.sum()
@@ -206,6 +210,7 @@ class Gatherer:
             slices=self._worst_slices(self.sums)
             | {name: self._worst_patch(each) for name, each in self.patches.items() if each.grids},
             slice_biases=self._worst_slices(self.signed_sums),
+            least_slices=self._least_slices(),
             octaves={exponent + shift: count for exponent, count in enumerate(octaves) if count and exponent},
         )
 
@@ -231,6 +236,12 @@ class Gatherer:
             where = ", ".join(str(int(index)) if other == axis else ":" for other in range(len(self.shape)))
             worst[f"axis {axis}"] = Slice(float(value) / size * self.unit, f"[{where}]", size)
         return worst
+
+    def _least_slices(self) -> dict[int, float]:
+        return {
+            axis: float(total.where(total > 0, math.inf).min()) / (self.count // self.shape[axis]) * self.unit
+            for axis, total in self.sums.items()
+        }
 
     def _worst_patch(self, patches: _Patches) -> Slice:
         number = int(patches.means.argmax())
