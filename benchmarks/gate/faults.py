@@ -8,6 +8,8 @@ from torch import Tensor
 
 LARGE = 1000
 """Elements from which a shift of the size of the noise can be told from the noise."""
+CHANNEL = 32
+"""Elements from which a channel has a size of its own."""
 
 
 def planted(output: Tensor, eager: Tensor, golden: Tensor, usual_noise: float) -> Iterator[tuple[str, Tensor]]:
@@ -31,6 +33,8 @@ def planted(output: Tensor, eager: Tensor, golden: Tensor, usual_noise: float) -
     yield "scaled", output * (1 + max(0.001 if output.dtype == torch.float32 else 0.25, 20 * usual_noise / size))
     if output.numel() < LARGE:
         return
+    if (channel := smallest_channel(eager, golden)) is not None:
+        yield "smallest channel lost", added(channel, -output[channel].double())
     yield "shift by one", output.roll(1, -1)
     yield "bias of twice the noise", added(..., 2 * noise)
     yield "five times the noise", added(..., 5 * noise * torch.randn(output.shape, generator=torch.Generator()))
@@ -39,3 +43,16 @@ def planted(output: Tensor, eager: Tensor, golden: Tensor, usual_noise: float) -
         yield "4×4 patch", added((*middle[:-2], rows, columns), size)
         yield "row", added((..., middle[-2], slice(None)), size)
         yield "last column", added((..., -1), size)
+
+
+def smallest_channel(eager: Tensor, golden: Tensor) -> tuple[slice | int, ...] | None:
+    """Along any axis, among those that are not mostly zero and that eager gets right to within 2%."""
+    found: dict[float, tuple[slice | int, ...]] = {}
+    for axis, length in enumerate(golden.shape):
+        truth, theirs = (side.double().movedim(axis, 0).reshape(length, -1) for side in (golden, eager))
+        sizes = truth.abs().mean(1)
+        clear = ((theirs - truth).abs().mean(1) < sizes / 50) & (truth.abs().median(1).values > sizes / 2)
+        if truth.shape[1] >= CHANNEL and clear.any():
+            size, index = sizes.where(clear, torch.inf).min(0)
+            found[float(size)] = (*[slice(None)] * axis, int(index))
+    return found[min(found)] if found else None

@@ -45,6 +45,7 @@ ENDS: dict[str, Callable[[Tensor], Tensor]] = {
     "norm": torch.linalg.vector_norm,
     "variance": lambda x: x.var(correction=0),
     "logsumexp": lambda x: x.logsumexp(-1),
+    "pixels and scores": lambda x: torch.cat([640 * x.sigmoid(), x.sigmoid()], -1),
 }
 
 

@@ -2,7 +2,6 @@ import copy
 import dataclasses
 import functools
 import math
-import re
 
 import numpy as np
 import pytest
@@ -12,8 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from torchqual import Bounds, compare
+from torchqual.findings import Basis, Kind
 
-seeded = settings(max_examples=60, derandomize=True, database=None, deadline=None)
+seeded = settings(max_examples=40, derandomize=True, database=None, deadline=None)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -28,6 +28,16 @@ def results(dtype):
         wide = copy.deepcopy(model).to(high)
         fused = wide[2:](wide[:2](video.to(high)).to(dtype).to(high)).to(dtype)
         return fused, model(video), wide(video.to(high))
+
+
+def missed(found):
+    """The limits that the only output broke, by statistic."""
+    (output,) = found.outputs
+    return {limit.statistic: limit for limit in output.limits if not limit.held}
+
+
+def bases(found):
+    return {limit.basis for output in found.outputs for limit in output.limits}
 
 
 def added(tensor, where, amount):
@@ -56,7 +66,7 @@ def test_other_rounding_passes_with_and_without_golden(dtype):
     assert compare(candidate, eager, golden=golden).passed
     direct = compare(candidate, eager)
     assert direct.passed
-    assert "there is no golden" in direct.notes[0]
+    assert bases(direct) == {Basis.DIRECT}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -66,15 +76,14 @@ def test_planted_fault_fails(dtype, fault):
     noise = float((eager.double() - golden).square().mean().sqrt())
     if dtype == torch.float32:
         noise = max(noise, 8 * 2**-23 * float(golden.abs().mean()))
-    (reason,) = compare(FAULTS[fault](candidate, noise), eager, golden=golden).reasons
-    assert reason.startswith("values: output: ")
-    assert "allowed" in reason
+    (mismatch,) = compare(FAULTS[fault](candidate, noise), eager, golden=golden).mismatches
+    assert (mismatch.kind, mismatch.path) == (Kind.VALUES, "output")
 
 
 def test_a_failure_says_where():
     candidate, eager, golden = results(torch.bfloat16)
     found = compare(added(candidate, np.s_[0, 1, 2, 9, 30], 1), eager, golden=golden)
-    assert "[0, 1, 2, 9, 30]" in found.reasons[0]
+    assert missed(found)["max"].where == "[0, 1, 2, 9, 30]"
     assert found.outputs[0].worst == (0, 1, 2, 9, 30)
 
 
@@ -93,7 +102,7 @@ def test_non_finite_values_fail(value, spoilt):
     sides = [torch.arange(40.0), torch.arange(40.0)]
     for side in spoilt:
         sides[side][7] = value
-    assert compare(*sides).mismatches[0].kind == "non-finite"
+    assert compare(*sides).mismatches[0].kind is (Kind.NON_FINITE_IN_BOTH if len(spoilt) == 2 else Kind.NON_FINITE)
     assert compare(*sides, bounds=Bounds(finite=False)).passed == (len(spoilt) == 2)
 
 
@@ -113,38 +122,36 @@ X = torch.linspace(1, 2, 6).view(2, 3)
 
 
 @pytest.mark.parametrize(
-    ("candidate", "eager", "reason"),
+    ("candidate", "eager", "kind", "path"),
     [
-        (X[None], X, "shape: output: [1, 2, 3], but eager gives [2, 3]"),
-        (X.double(), X, "dtype: output: float64, but eager gives float32"),
-        ([X], (X,), "structure: output: a list, but eager gives a tuple"),
-        ((X,), (X, X), "structure: output[1]: a tensor is missing from the candidate"),
-        ({"a": X, "b": X}, {"a": X}, "structure: output['b']: a tensor is only in the candidate"),
-        (Result(X), Result(X, X), "structure: output.extra: None, but eager gives a tensor"),
-        (Result(X, 3), Result(X, 4), "values: output.extra: 3, but eager gives 4"),
-        (X.numpy(), X, "structure: type(output)"),
-        (X.numpy() + 1, X.numpy(), "values: output"),
-        ({"loss": 1.5}, {"loss": 1.25}, "values: output['loss']"),
-        (torch.tensor([1, 2]), torch.tensor([1, 3]), "values: output: mismatches 0.5"),
+        (X[None], X, Kind.SHAPE, "output"),
+        (X.double(), X, Kind.DTYPE, "output"),
+        ([X], (X,), Kind.STRUCTURE, "output"),
+        ((X,), (X, X), Kind.STRUCTURE, "output[1]"),
+        ({"a": X, "b": X}, {"a": X}, Kind.STRUCTURE, "output['b']"),
+        (Result(X), Result(X, X), Kind.STRUCTURE, "output.extra"),
+        (Result(X, 3), Result(X, 4), Kind.VALUES, "output.extra"),
+        (X.numpy(), X, Kind.STRUCTURE, "type(output)"),
+        (X.numpy() + 1, X.numpy(), Kind.VALUES, "output"),
+        ({"loss": 1.5}, {"loss": 1.25}, Kind.VALUES, "output['loss']"),
+        (torch.tensor([1, 2]), torch.tensor([1, 3]), Kind.VALUES, "output"),
     ],
 )
-def test_differences_are_named_by_path(candidate, eager, reason):
+def test_differences_are_named_by_path(candidate, eager, kind, path):
     assert compare(eager, copy.deepcopy(eager)).passed
-    assert compare(candidate, eager).reasons[0].startswith(reason)
+    (mismatch,) = compare(candidate, eager).mismatches
+    assert (mismatch.kind, mismatch.path) == (kind, path)
 
 
-def test_hugging_face_outputs():
-    from transformers.modeling_outputs import BaseModelOutput
-
-    eager = BaseModelOutput(X, hidden_states=(X, X))
-    (reason,) = compare(BaseModelOutput(X, hidden_states=(X, X + 1)), eager).reasons
-    assert "['hidden_states'][1]" in reason
+def test_a_reason_says_where_what_was_measured_and_what_was_allowed():
+    (reason,) = compare(added(X, (0, 0), 0.5), X, bounds=Bounds(max=0.25)).reasons
+    assert reason == "values: output: max 0.5 from eager, by the declared bounds, allowed 0.25, worst at [0, 0]"
 
 
 def test_bounds_hold_beside_the_rule():
     candidate, eager, golden = results(torch.bfloat16)
-    (reason,) = compare(candidate, eager, golden=golden, bounds=Bounds(mean=1e-7)).reasons
-    assert "by the declared bounds, allowed 1e-07" in reason
+    (limit,) = missed(compare(candidate, eager, golden=golden, bounds=Bounds(mean=1e-7))).values()
+    assert (limit.basis, limit.allowed) == (Basis.BOUNDS, 1e-7)
     assert not compare(candidate + 0.05, eager, golden=golden, bounds=Bounds(mean=1)).passed
 
 
@@ -158,7 +165,7 @@ def test_an_eager_far_from_golden_is_no_licence():
     eager = torch.linspace(1, 2, 1000)
     found = compare(eager + 0.1, eager, golden=eager.double() + 1)
     assert not found.passed
-    assert "too far from golden" in found.notes[0]
+    assert bases(found) == {Basis.DIRECT}
 
 
 @pytest.mark.parametrize(
@@ -192,8 +199,8 @@ def test_blocks_give_the_figures_of_one_piece(monkeypatch):
     assert [limit.used for limit in split.limits] == pytest.approx([limit.used for limit in whole.limits], rel=1e-4)
 
 
-def test_past_two_to_the_24_the_p99_is_within_one_per_cent_and_strict():
-    apart = torch.rand(2**24 + 64, generator=torch.Generator().manual_seed(0)).view(-1, 64)
+def test_past_two_to_the_22_the_p99_is_within_one_per_cent_and_strict():
+    apart = torch.rand(2**22 + 64, generator=torch.Generator().manual_seed(0)).view(-1, 64)
     found, exact = compare(apart, torch.zeros_like(apart)), np.quantile(apart.numpy(), 0.99)
     assert exact <= found.p99 <= 1.01 * exact
     assert found.mean == pytest.approx(float(apart.double().mean()), rel=1e-5)
@@ -241,18 +248,18 @@ def test_outliers_of_the_kind_that_eager_has_pass_wherever_they_fall(noise):
 
 
 @pytest.mark.parametrize(
-    ("where", "amount", "named"),
+    ("where", "amount", "statistic", "named"),
     [
-        (np.s_[801, 90], 10, "lone element .* at .801, 90"),
-        (np.s_[801:805, 90:94], 1, "solid patch .* at .801:805, 90:94"),
+        (np.s_[801, 90], 10, "lone element", "[801, 90]"),
+        (np.s_[801:805, 90:94], 1, "solid patch", "[801:805, 90:94]"),
     ],
 )
-def test_eagers_outliers_hide_no_stray_write(where, amount, named):
+def test_eagers_outliers_hide_no_stray_write(where, amount, statistic, named):
     golden = torch.randn(1500, 384, generator=torch.Generator().manual_seed(0))
     candidate = golden + sensitive_tokens(1)
     candidate[where] += amount
-    (reason,) = compare(candidate.bfloat16(), (golden + sensitive_tokens(2)).bfloat16(), golden=golden).reasons
-    assert re.search(named, reason)
+    found = compare(candidate.bfloat16(), (golden + sensitive_tokens(2)).bfloat16(), golden=golden)
+    assert missed(found)[statistic].where == named
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])

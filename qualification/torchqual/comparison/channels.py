@@ -71,11 +71,18 @@ def rule_limits(
 def direct_limits(measured: Measurement, precision: Precision, dtype: torch.dtype) -> list[Limit]:
     """Without golden, a small channel may be all that rounding left of large terms, and then may be wholly off.
 
-    So only those are judged that cannot be: far below the others, as no spread of like values is, and above zero.
+    So only those are judged that cannot be: far below the others, as no spread of like values is, and above zero
+    throughout, as no residue is.
     """
     if not (axes := _uneven_axes(measured)):
         return []
-    sizes, negated, errors = _profiles(measured.reader, axes, _eager_size, _negated_eager, _difference)
+
+    def uses_last_bits(sides: list[Tensor]) -> Tensor:
+        eps = max(precision.eps, torch.finfo(dtype).eps)
+        return (torch.frexp(sides[1]).mantissa / (2 * eps)).frac_().abs_()
+
+    quantities = _eager_size, _negated_eager, uses_last_bits, _difference
+    sizes, negated, last_bits, errors = _profiles(measured.reader, axes, *quantities)
     share = min(GROSS, GAP * precision.direct[2])
     least = _least_error(measured, precision, dtype)
     limits = []
@@ -83,10 +90,11 @@ def direct_limits(measured: Measurement, precision: Precision, dtype: torch.dtyp
         size, lowest = sizes[axis], -negated[axis].max
         elements = measured.size.count // len(size.mean)
         small, positive = _below_a_gap(size.mean), lowest > 0
-        judged = small & positive
+        # The difference of two large numbers has only a few bits.
+        judged = small & positive & (last_bits[axis].max > 0)
         if elements > 1:
-            judged &= lowest < size.max  # a constant is one sample, however often it is repeated
-        together = bool(positive[small].all()) and int(judged.sum()) * elements >= LEAST_ELEMENTS
+            judged &= _varies_by_itself(size, lowest, dtype)
+        together = bool(positive[small].all()) and int(small.sum()) * elements >= LEAST_ELEMENTS
         if elements >= LEAST_ELEMENTS or together:
             allowed = share * size.mean + least
             limits += _nearest("channel mean", errors[axis].mean, allowed, judged, Basis.DIRECT, measured, axis)
@@ -123,6 +131,13 @@ def _below_a_gap(sizes: Tensor) -> Tensor:
     ordered = sizes[sizes > 0].sort().values
     under_gaps = ordered[:-1][ordered[1:] >= GAP * ordered[:-1]]
     return (sizes > 0) & (sizes <= (under_gaps[-1] if len(under_gaps) else 0.0))
+
+
+def _varies_by_itself(size: Profile, lowest: Tensor, dtype: torch.dtype) -> Tensor:
+    """A constant, or a multiple of the largest channel, has a single factor of its own, which may have cancelled."""
+    top, tolerance = int(size.mean.argmax()), 2 * torch.finfo(dtype).eps + 1e-5
+    peak = size.max / size.mean
+    return (lowest < size.max) & ~peak.isclose(peak[top], rtol=tolerance, atol=0)
 
 
 def _least_error(measured: Measurement, precision: Precision, dtype: torch.dtype) -> float:

@@ -183,7 +183,9 @@ class _Judge:
         if not (ruled := bool(limits)):
             repeats = [] if measured.noise else rule.rounding_noise([measured, *samples], precision, self.scale)
             defaults = rule.direct_limits(measured, repeats, precision, expected.dtype, self.scale)
-            limits = [] if self.bounds.limits else defaults + channels.direct_limits(measured, precision, expected.dtype)
+            limits = (
+                [] if self.bounds.limits else defaults + channels.direct_limits(measured, precision, expected.dtype)
+            )
             by = "the declared bounds" if self.bounds.limits else f"the default limits for {precision.name}"
             self.notes.append(f"{path}: {_why_direct(measured, golden)}, so it is judged against eager, by {by}")
         limits += rule.bounds_limits(measured, self.bounds)

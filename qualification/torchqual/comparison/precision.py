@@ -52,6 +52,15 @@ def for_averages(precision: Precision) -> Precision:
     return replace(precision, floor=floor, bias_floor=floor)
 
 
+def for_quantised_activations(precision: Precision) -> Precision:
+    """A last bit can send an activation to the next step of its grid, so far more noise counts as rounding.
+
+    The floors stay, so an output that the quantised layers do not reach is judged as tightly as before.
+    """
+    name = f"{precision.name} with quantised activations"
+    return replace(precision, name=name, ceiling=BFLOAT16.ceiling, direct=BFLOAT16.direct)
+
+
 def precision_of(dtype: torch.dtype) -> Precision:
     return _BY_DTYPE.get(dtype, FLOAT8)
 

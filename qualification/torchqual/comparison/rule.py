@@ -149,10 +149,9 @@ def sensitivity(measured: Measurement, limits: Sequence[Limit]) -> dict[str, flo
 
 def _against_eager(measured: Measurement, allowed: dict[str, float], basis: Basis) -> list[Limit]:
     apart = measured.difference
+    relative = math.inf if apart.rms else 0.0
     if measured.eager_rms:
         relative = apart.rms / measured.eager_rms
-    else:
-        relative = math.inf if apart.rms else 0.0
     values = {"mean": apart.mean, "p99": apart.p99, "max": apart.max, "relative_rms": relative}
     where = str(list(measured.worst_difference))
     return [Limit(name, values[name], limit, basis, where if name == "max" else "") for name, limit in allowed.items()]

@@ -106,6 +106,10 @@ class Side:
     subject: "Subject"
     direct: bool
     """Calls go straight to the target, not through `run`."""
+    step: Callable[[Any], Any] | None = None
+    """The lossy step that the model has been through."""
+    quantises_activations: bool | None = None
+    """None until record/quantisation.py has looked."""
 
     def calls(self) -> list[Arguments]:
         """Fresh inputs, which the model may write to."""
@@ -162,7 +166,7 @@ class Subject:
             locate(model, self.kind.target)
             if lazy := [name for name, weight in weights_of(model).items() if torch.nn.parameter.is_lazy(weight)]:
                 raise DeclarationError(f"the weight {lazy[0]} is lazy; call the model once in `model`, to make it")
-        return Side(declaration, model, self, direct=self.replayed is not None)
+        return Side(declaration, model, self, direct=self.replayed is not None, step=step)
 
     def example(self, store: Path | None = None) -> Example:
         """The first call of the target, captured on a throwaway side so that it advances no state."""

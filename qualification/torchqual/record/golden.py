@@ -1,7 +1,7 @@
 """Golden: the eager model with the same rounded weights and inputs, cast up at the target's boundary."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -13,29 +13,39 @@ from torchqual._compat.tensors import TorchDispatchMode, pytree, version_of, wri
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import first_line
 from torchqual._util.settings import uses_tf32, without_tf32
-from torchqual._util.tree import map_tensors, tensors_in
+from torchqual._util.tree import map_tensors, replace_tensors, tensors_in
 from torchqual.comparison.precision import FLOAT32, TF32, Precision, precision_of
 from torchqual.declare.target import Call, intercept, locate, modules_of, weights_of
 
 T = TypeVar("T")
-Dtypes = list[torch.dtype]
+Dtypes = dict[str, torch.dtype]
+CUDNN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
+
+
+@dataclass(frozen=True)
+class CallDtypes:
+    """By path: of a call's arguments as it got them and as it left them, and of its result."""
+
+    given: Dtypes = field(default_factory=dict)
+    left: Dtypes = field(default_factory=dict)
+    returned: Dtypes = field(default_factory=dict)
 
 
 @dataclass
 class Boundary:
     """The dtypes that went into and came out of eager's target, call by call."""
 
-    calls: list[tuple[Dtypes, Dtypes]] = field(default_factory=list)
+    calls: list[CallDtypes] = field(default_factory=list)
     autocast: torch.dtype | None = None
 
     @contextmanager
     def listening(self, model: Any, target: str, device: torch.device) -> Iterator[None]:
-        def note(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def note(method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
             given = _dtypes((args, kwargs))
             if torch.is_autocast_enabled(device.type):
                 self.autocast = torch.get_autocast_dtype(device.type)
             result = method(*args, **kwargs)
-            self.calls.append((given, _dtypes(result)))
+            self.calls.append(CallDtypes(given, _dtypes((args, kwargs)), _dtypes(result)))
             return result
 
         with intercept(*locate(model, target), note):
@@ -57,7 +67,7 @@ def working_dtype(model: Any, target: str, arguments: Any) -> torch.dtype:
 def working_precision(model: Any, dtype: torch.dtype, boundary: Boundary, device: torch.device) -> Precision:
     precision = precision_of(boundary.autocast or dtype)
     layers = [layer for module in modules_of(model).values() for layer in module.modules()]
-    convolutions = any(isinstance(layer, nn.modules.conv._ConvNd | nn.RNNBase) for layer in layers)
+    convolutions = any(isinstance(layer, CUDNN_LAYERS) for layer in layers)
     return TF32 if precision is FLOAT32 and uses_tf32(device, convolutions) else precision
 
 
@@ -108,34 +118,57 @@ def _cast_up(
     owner, name = locate(model, target)
     records = iter(boundary.calls)
 
-    def cast(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given, returned = next(records, boundary.calls[-1] if boundary.calls else ([], []))
-        # A pipeline that asks the model for its dtype has not rounded the arguments as eager's did.
-        rounded = iter(given if len(given) == len(_dtypes((args, kwargs))) else ())
-        copies: dict[int, tuple[Tensor, Tensor, int]] = {}
-
-        def up(tensor: Tensor) -> Tensor:
-            eager_dtype = next(rounded, tensor.dtype)
-            if not tensor.is_floating_point() or tensor.dtype == eager_dtype == high:
-                return tensor
-            if id(tensor) not in copies:
-                wide = _widen(tensor.to(eager_dtype) if eager_dtype.is_floating_point else tensor, high)
-                copies[id(tensor)] = (tensor, wide, version_of(wide))
-            return copies[id(tensor)][1]
-
-        args, kwargs = map_tensors(up, (args, kwargs))
-        with torch.autocast(device.type, enabled=False), _Widening(high) if by_operator else nullcontext():
-            result = method(*args, **kwargs)
-        for tensor, wide, version in copies.values():
-            if wide is not tensor and version_of(wide) != version:
-                tensor.detach().copy_(wide.detach())
-        if not piped or len(returned) != len(_dtypes(result)):
-            return result
-        dtypes = iter(returned)
-        return map_tensors(lambda tensor: tensor.to(next(dtypes)), result)
+    def cast(method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        eager = next(records, boundary.calls[-1] if boundary.calls else CallDtypes())
+        with (
+            _wide_arguments((args, kwargs), eager, high, piped=piped) as (wide_args, wide_kwargs),
+            torch.autocast(device.type, enabled=False),
+            _Widening(high) if by_operator else nullcontext(),
+        ):
+            result = method(*wide_args, **wide_kwargs)
+        # A copy, since the model may keep what it returns, and must keep it wide.
+        return map_tensors(_rounding_to(eager.returned, result), result) if piped else result
 
     with nullcontext() if by_operator else _wide_weights(owner, high), without_tf32(), intercept(owner, name, cast):
         yield
+
+
+@contextmanager
+def _wide_arguments(arguments: Any, eager: CallDtypes, high: torch.dtype, *, piped: bool) -> Iterator[Any]:
+    """Cast up in place and back afterwards, so that the caller sees what the call does to its cache or its list."""
+    # A pipeline that asks the model for its dtype has not rounded the arguments as eager's did.
+    rounded = _rounding_to(eager.given, arguments)
+    copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+    def up(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            wide = _widen(rounded(tensor), high)
+            copies[id(tensor)] = (tensor, wide, version_of(wide))
+        return copies[id(tensor)][1]
+
+    widened = replace_tensors(up, arguments)
+    try:
+        yield widened
+    finally:
+        originals = {}
+        for tensor, wide, version in copies.values():
+            originals[id(wide)] = tensor
+            if wide is not tensor and version_of(wide) != version:
+                tensor.detach().copy_(wide.detach())
+        restored = replace_tensors(lambda tensor: originals.get(id(tensor), tensor), widened)
+        if piped:
+            replace_tensors(_rounding_to(eager.left, restored), restored)
+
+
+def _rounding_to(dtypes: Dtypes, tree: Any) -> Callable[[Tensor], Tensor]:
+    """Gives each floating-point tensor of `tree` the dtype that eager's had at the same path."""
+    wanted = {id(tensor): dtypes.get(path) for path, tensor in tensors_in(tree).items() if tensor.is_floating_point()}
+
+    def rounded(tensor: Tensor) -> Tensor:
+        dtype = wanted.get(id(tensor))
+        return tensor.to(dtype) if dtype and dtype.is_floating_point else tensor
+
+    return rounded
 
 
 class _Widening(TorchDispatchMode):
@@ -162,27 +195,34 @@ class _Widening(TorchDispatchMode):
 @contextmanager
 def _wide_weights(owner: Any, high: torch.dtype) -> Iterator[None]:
     """They are cast back afterwards, which is exact, since a cached loader hands out the same model again."""
-    modules = [module for root in modules_of(owner).values() for module in root.modules()]
-    slots = [
-        (holder, name, tensor.dtype)
-        for module in modules
-        for holder in (module._parameters, module._buffers, vars(module))
-        for name, tensor in holder.items()
-        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.itemsize < high.itemsize
-    ]
-
-    def cast(holder: dict[str, Any], name: str, dtype: torch.dtype) -> None:
-        if isinstance(tensor := holder.get(name), Tensor):
-            tensor.data = tensor.data.to(dtype)
-
+    holders = [vars(module) for root in modules_of(owner).values() for module in root.modules()]
+    narrow = {
+        path: tensor.dtype
+        for path, tensor in _held(holders).items()
+        if tensor.is_floating_point() and tensor.itemsize < high.itemsize
+    }
     try:
-        for holder, name, _ in slots:
-            cast(holder, name, high)
+        for path, tensor in _held(holders).items():
+            if path in narrow:
+                tensor.data = tensor.data.to(high)
         yield
     finally:
-        for slot in reversed(slots):
-            with suppress(torch.OutOfMemoryError):
-                cast(*slot)
+        for path, tensor in _held(holders).items():  # a call may have put another tensor in a buffer's place
+            if path in narrow:
+                with suppress(torch.OutOfMemoryError):
+                    tensor.data = tensor.data.to(narrow[path])
+
+
+def _held(holders: list[Mapping[str, object]]) -> dict[str, Tensor]:
+    """The modules' weights, and the tensors in their other attributes, such as a static cache."""
+    found: dict[str, Tensor] = {}
+    seen: set[int] = set()
+    for index, attributes in enumerate(holders):
+        for name, value in attributes.items():
+            if id(value) not in seen:  # hundreds of layers may share one large configuration
+                seen.add(id(value))
+                found |= tensors_in(value, f"{index}.{name}")
+    return found
 
 
 def _widen(tensor: Tensor, high: torch.dtype) -> Tensor:
@@ -190,11 +230,4 @@ def _widen(tensor: Tensor, high: torch.dtype) -> Tensor:
 
 
 def _dtypes(tree: Any) -> Dtypes:
-    found: Dtypes = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor.dtype)
-        return tensor
-
-    map_tensors(note, tree)
-    return found
+    return {path: tensor.dtype for path, tensor in tensors_in(tree).items()}

@@ -18,11 +18,13 @@ from torchqual._util.hashing import hash_tensors, hash_text, hash_tree
 from torchqual._util.tree import Flat, clone, has_storage
 from torchqual._util.turns import PATIENCE_S
 from torchqual.comparison import Bounds, Precision, compare
+from torchqual.comparison.precision import for_quantised_activations
 from torchqual.declare.declaration import Arguments, Declaration, Side, Subject
 from torchqual.declare.target import Call, intercept, locate, weights_of
 from torchqual.record.evidence import Watch, holds_compiled_module
 from torchqual.record.golden import Boundary, run_golden, working_dtype, working_precision
 from torchqual.record.observe import Recording, observe
+from torchqual.record.quantisation import quantises_activations
 from torchqual.record.state import same_leaves
 
 Step = Callable[[Any], Any] | None
@@ -120,9 +122,14 @@ def record_reference(subject: Subject, step: Step = None, full: Reference | None
 
 
 def golden_step(eager: Side, step: Step) -> Step:
-    """Quantised tensors cannot be cast up, so their golden is the full-precision model's."""
+    """The step that golden takes, if any.
+
+    Quantised tensors cannot be cast up. Quantised activations can, but golden would round them too, and its distance
+    from eager would be a few chance flips. So the golden of both is the full-precision model's.
+    """
     weights = [weight for weight in weights_of(eager.model).values() if weight.is_floating_point()]
-    return step if all(has_storage(weight) and weight.itemsize > 1 for weight in weights) else None
+    castable = all(has_storage(weight) and weight.itemsize > 1 for weight in weights)
+    return step if step and castable and not quantises_activations(eager) else None
 
 
 def _record(subject: Subject, step: Step, full_golden: Recording | None = None) -> Reference:
@@ -232,6 +239,8 @@ def _eager(side: Side, calls: list[Arguments], *, repeat: bool) -> tuple[Referen
         recording = observe(side, calls, repeat=repeat)
     _require_calls(boundary, target)
     precision = working_precision(side.model, dtype, boundary, device)
+    if (boundary.autocast or dtype).itemsize >= 4 and quantises_activations(side):
+        precision = for_quantised_activations(precision)
     return Reference(recording, None, precision, boundary.autocast), boundary, dtype
 
 

@@ -30,7 +30,7 @@ def drained(result: Any) -> Any:
     Call it once, while the model's call is still being watched, since a generator may run the model as it goes.
     What it returns is for looking at: an iterator or a closure has been replaced by its contents.
     """
-    return result if isinstance(result, Flat) else transformed(_opened, result)
+    return result if isinstance(result, Flat) else transformed(_opened, result, cut_circles=True)
 
 
 def _opened(node: Any) -> Any:
@@ -81,7 +81,7 @@ def _as_yielded(item: Any, copy: Any) -> Any:
     with suppress(RuntimeError):  # CUDA graphs make an overwritten output unreadable
         if len(now) == len(then) and all(map(_same_values, now, then)):
             return item
-    return Contents("value that a later item overwrote", {"": copy})
+    return Contents("value that a later item overwrote", {".as_yielded": copy})
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ def _module(module: nn.Module) -> Contents:
 def _code(node: Any) -> Contents | Branch | None:
     """A function by its code and the values that are bound to it. None for any other callable."""
     if isinstance(node, FunctionType):
-        bound = {".defaults": node.__defaults__, ".kwdefaults": node.__kwdefaults__} | _attribute_steps(node)
+        bound = {".__defaults__": node.__defaults__, ".__kwdefaults__": node.__kwdefaults__} | _attribute_steps(node)
         for name, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
             with suppress(ValueError):  # the variable was never set
                 bound[f".{name}"] = cell.cell_contents

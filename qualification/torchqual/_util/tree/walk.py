@@ -12,21 +12,25 @@ from torchqual._util.tree.nodes import Place, parts_of, with_parts
 from torchqual._util.tree.tensors import has_storage
 
 MAX_DEPTH = 64
+CIRCLE = Branch("reference to what holds it")
 
 
 def walk(node: Any, path: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every node with its path, parents first. A reference to one of its own ancestors is given as a Branch."""
+    """Every node with its path, parents first. A reference to one of its own ancestors is given as CIRCLE."""
     _require_depth(len(ancestors), path)
     if id(node) in ancestors:
-        yield path, Branch("reference to what holds it")
+        yield path, CIRCLE
         return
     yield path, node
     for part in parts_of(node):
         yield from walk(part.value, path + part.step, (*ancestors, id(node)))
 
 
-def transformed(replace: Callable[[Any], Any], tree: Any, *, in_place: bool = False) -> Any:
-    """`tree` with `replace(node)` for each node, parents first. What does not change keeps its identity."""
+def transformed(replace: Callable[[Any], Any], tree: Any, *, in_place: bool = False, cut_circles: bool = False) -> Any:
+    """`tree` with `replace(node)` for each node, parents first. What does not change keeps its identity.
+
+    In a copy, a reference to one of its own ancestors still leads to the original, unless `cut_circles`.
+    """
     done: dict[int, tuple[Any, Any]] = {}  # with the node itself, so that its id is not given out again
 
     def visit(node: Any, path: str, depth: int) -> Any:
@@ -36,7 +40,7 @@ def transformed(replace: Callable[[Any], Any], tree: Any, *, in_place: bool = Fa
         if id(node) in done:
             return done[id(node)][1]
         result = replace(node)
-        done[id(node)] = node, result
+        done[id(node)] = node, CIRCLE if cut_circles else result
         changed = []
         for part in parts_of(result):
             if part.place is not Place.READ_ONLY:
@@ -45,7 +49,7 @@ def transformed(replace: Callable[[Any], Any], tree: Any, *, in_place: bool = Fa
                     changed.append(part._replace(value=value))
         if changed:
             result = with_parts(result, changed, in_place=in_place)
-            done[id(node)] = node, result
+        done[id(node)] = node, result
         return result
 
     return visit(tree, "", 0)
