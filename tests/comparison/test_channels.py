@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-
 from trials import declare, judged, planted, traced
+
 from torchqual import Bounds, compare
 from torchqual.findings import Kind
 

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
-
 from trials import CPU, declare, planted, traced
+
 from torchqual import Bounds, Lossy, Variant
 from torchqual.comparison.precision import FLOAT32
 from torchqual.declare.declaration import Subject

@@ -22,10 +22,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch import nn
-
 from subclass_toy import Scaled
+from torch import nn
 from trials import declare, judged, planted, traced
+
 from torchqual import compare
 from torchqual._util.hashing import hash_tree
 from torchqual._util.tree import drained, flatten, snapshot
@@ -205,7 +205,6 @@ def test_a_wrong_value_is_found_in(holder):
         (nn.Tanh(), nn.ReLU()),
         (lambda x: x + 1, lambda x: x - 1),
         (torch.relu, torch.tanh),
-        
         (iter([X]), iter([X, X])),
     ],
     ids=["layout", "subclass", "module", "lambda", "built-in", "length"],

@@ -12,7 +12,7 @@ import torch
 
 from torchqual._util.devices import seed_everything
 from torchqual._util.errors import DeclarationError
-from torchqual._util.tree import as_calls, clone, tensors_in
+from torchqual._util.tree import as_calls, clone, drained, tensors_in
 from torchqual.comparison import Bounds
 from torchqual.declare.space import Sweep
 from torchqual.declare.target import as_model, entry, locate, weights_of
@@ -174,7 +174,7 @@ class Subject:
         args, kwargs = side.calls()[0]
         seed_everything()
         with torch.set_grad_enabled(self.kind.gradients):
-            example = capture(side.model, lambda _: side.call(args, kwargs), self.kind.target)
+            example = capture(side.model, lambda _: drained(side.call(args, kwargs)), self.kind.target)
         return replace(example, store=Store(store) if store else None)
 
     def load_replayed(self) -> list[Arguments]:

@@ -1,7 +1,7 @@
 """Golden: the eager model with the same rounded weights and inputs, cast up at the target's boundary."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -213,7 +213,7 @@ def _wide_weights(owner: Any, high: torch.dtype) -> Iterator[None]:
                     tensor.data = tensor.data.to(narrow[path])
 
 
-def _held(holders: list[Mapping[str, object]]) -> dict[str, Tensor]:
+def _held(holders: Sequence[Mapping[str, object]]) -> dict[str, Tensor]:
     """The modules' weights, and the tensors in their other attributes, such as a static cache."""
     found: dict[str, Tensor] = {}
     seen: set[int] = set()

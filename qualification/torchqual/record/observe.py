@@ -15,7 +15,7 @@ from torch import Tensor
 from torchqual._util.devices import random_position, seed_everything, synchronize
 from torchqual._util.errors import first_line
 from torchqual._util.hashing import hash_text
-from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
+from torchqual._util.tree import Flat, clone, drained, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
 from torchqual._util.turns import turn
 from torchqual.declare.declaration import Arguments, Side
 from torchqual.declare.target import Call, intercept, weights_of
@@ -101,7 +101,7 @@ def call_with_gradients(
     """One call. In training, unless the pipeline has a backward pass of its own, one under a seeded cotangent."""
     if not side.declaration.gradients:
         with torch.no_grad():
-            return side.call(args, kwargs)
+            return drained(side.call(args, kwargs))
     passes = 0
 
     def own_backward(backward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -111,7 +111,7 @@ def call_with_gradients(
         after_backward()
 
     with torch.enable_grad(), intercept(torch.autograd, "backward", own_backward):
-        result = side.call(args, kwargs)
+        result = drained(side.call(args, kwargs))
     if not passes:
         outputs = [tensor for tensor in tensors_in(result).values() if tensor.requires_grad]
         generator = torch.Generator(side.subject.device).manual_seed(1)

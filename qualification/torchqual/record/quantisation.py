@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchqual._compat.tensors import TorchDispatchMode, pytree, storage_key
 from torchqual._util.devices import release_memory
-from torchqual._util.tree import tensors_in
+from torchqual._util.tree import drained, tensors_in
 from torchqual._util.tree.tensors import inner_tensors
 from torchqual.declare.declaration import Side
 from torchqual.declare.target import Call, intercept, locate, modules_of, weights_of
@@ -68,7 +68,7 @@ def _roundings(side: Side, step: Any) -> int:
         args, kwargs = fresh.calls()[0]
         counter.working_size = working_dtype(fresh.model, target, (args, kwargs)).itemsize
         with intercept(*locate(fresh.model, target), watched):
-            fresh.call(args, kwargs)
+            drained(fresh.call(args, kwargs))
         del fresh, args, kwargs
     if side.subject.device.type != "cpu":
         release_memory()

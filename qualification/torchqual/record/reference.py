@@ -15,7 +15,7 @@ from torchqual._compat.dynamo import compiler_imported
 from torchqual._util.devices import release_memory, seed_everything
 from torchqual._util.errors import DeclarationError, first_line
 from torchqual._util.hashing import hash_tensors, hash_text, hash_tree
-from torchqual._util.tree import Flat, clone, has_storage
+from torchqual._util.tree import Flat, clone, drained, has_storage
 from torchqual._util.turns import PATIENCE_S
 from torchqual.comparison import Bounds, Precision, compare
 from torchqual.comparison.precision import for_quantised_activations
@@ -214,7 +214,7 @@ def record_target_calls(side: Side, calls: list[Arguments]) -> tuple[list[Argume
         torch.set_grad_enabled(side.declaration.gradients),
     ):
         for args, kwargs in calls:
-            side.call(args, kwargs)
+            drained(side.call(args, kwargs))
     _require_calls(boundary, target)
     return made, boundary.autocast
 

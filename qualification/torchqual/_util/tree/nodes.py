@@ -61,7 +61,7 @@ def is_sealed(node: Any) -> bool:
     """Whether it holds more than its parts: it is code, is yet to be computed, or keeps its state in C."""
     if is_leaf(node) or isinstance(node, CONTAINERS):
         return False
-    return is_code(node) or isinstance(node, Iterator | Future) or has_native_state(type(node))
+    return is_code(node) or isinstance(node, Iterator | Future) or has_native_state(node)
 
 
 def is_code(node: Any) -> bool:
@@ -70,7 +70,7 @@ def is_code(node: Any) -> bool:
         return True
     if not callable(node) or isinstance(node, CONTAINERS):
         return False
-    return has_native_state(type(node)) or not any(isinstance(each, Tensor) for each in attributes_of(node).values())
+    return has_native_state(node) or not any(isinstance(each, Tensor) for each in attributes_of(node).values())
 
 
 def attributes_of(node: Any) -> dict[str, object]:
@@ -78,7 +78,7 @@ def attributes_of(node: Any) -> dict[str, object]:
     found = {}
     if dataclasses.is_dataclass(node):
         found = {each.name: getattr(node, each.name) for each in dataclasses.fields(node) if hasattr(node, each.name)}
-    for slot in _slots(type(node)):
+    for slot in _slots(node):
         with suppress(AttributeError):  # it was never set
             found[slot.__name__] = slot.__get__(node)
     if type(node).__dictoffset__:
@@ -87,10 +87,10 @@ def attributes_of(node: Any) -> dict[str, object]:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
-def has_native_state(cls: type) -> bool:
-    """Whether instances are larger than their attributes account for. pickle tells by the same sum."""
-    pointers = len(_slots(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+def has_native_state(node: object) -> bool:
+    """Whether it is larger than its attributes account for. pickle tells by the same sum."""
+    cls = type(node)
+    pointers = len(_slots(node)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
     return cls.__itemsize__ > 0 or cls.__basicsize__ > object.__basicsize__ + pointers * struct.calcsize("P")
 
 
@@ -197,7 +197,7 @@ def _rebuilt(node: Any, items: Mapping[Any, Any]) -> Any:
 
 
 def _shallow_copy(node: Any) -> Any:
-    if has_native_state(type(node)) or isinstance(node, SimpleNamespace):
+    if has_native_state(node) or isinstance(node, SimpleNamespace):
         return copy.copy(node)
     twin = object.__new__(type(node))
     for name, value in attributes_of(node).items():
@@ -207,15 +207,20 @@ def _shallow_copy(node: Any) -> Any:
 
 def _set_attribute(node: Any, name: str, value: object) -> None:
     """Past the class's own rules, which may forbid it, as a frozen dataclass's do."""
-    slot = next((slot for slot in _slots(type(node)) if slot.__name__ == name), None)
+    slot = next((slot for slot in _slots(node) if slot.__name__ == name), None)
     if slot is None:
         vars(node)[name] = value
     else:
         slot.__set__(node, value)
 
 
+def _slots(node: object) -> tuple[MemberDescriptorType, ...]:
+    cls: type = type(node)
+    return _slots_of_class(cls)
+
+
 @functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> tuple[MemberDescriptorType, ...]:
+def _slots_of_class(cls: type) -> tuple[MemberDescriptorType, ...]:
     """By their descriptors, which have the mangled names of private slots."""
     bases = [vars(base) for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
     return tuple(member for base in bases for member in base.values() if isinstance(member, MemberDescriptorType))

@@ -44,7 +44,7 @@ def _opened(node: Any) -> Any:
         return _module(node)
     if callable(node) and (code := _code(node)) is not None:
         return code
-    if has_native_state(type(node)):
+    if has_native_state(node):
         return _pickled(node)
     return Contents(kind_of(node), _attribute_steps(node))
 
