@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -41,9 +38,8 @@ def test_a_bad_clip_is_named(tmp_path, make, message):
         read_frames(str(tmp_path / "clip.avi"), 8, (32, 32))
 
 
-def test_the_suite_takes_a_clip_from_outside_the_checkout(pytestconfig, tmp_path):
+def test_the_suite_takes_a_clip_from_outside_the_checkout(pytestconfig, pytester, tmp_path, monkeypatch):
     clip = write_default_clip(tmp_path / "short.avi", 3, (32, 32))
-    command = [sys.executable, "-m", "pytest", "--clip", clip, "--collect-only"]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert done.returncode == pytest.ExitCode.USAGE_ERROR
-    assert "is too short" in done.stderr
+    monkeypatch.chdir(pytestconfig.rootpath)
+    with pytest.raises(pytest.UsageError, match="is too short"):
+        pytester.parseconfigure("--clip", clip, "--collect-only", f"--qualify-report={tmp_path / 'report'}")
