@@ -137,6 +137,7 @@ for model in (package, compiled):
     assert (done.returncode, done.stdout.decode().splitlines()) == (0, ["raised True"] * 2), done.stderr.decode()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this Inductor counts a negative id from the end")
 def test_a_negative_token_id_raises(path):
     with pytest.raises(RuntimeError):
         Package(path)(ids() - 1)

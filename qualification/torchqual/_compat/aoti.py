@@ -74,6 +74,7 @@ def nodes_of(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
 
 def written_storages(program: Any) -> set[int]:
     """The `storage_key` of everything that an exported program changes in place."""
+    require(Feature.PACKAGES)
     written = set()
     for node in nodes_of(program.graph_module):
         if not isinstance(node.target, torch._ops.OpOverload):
@@ -104,6 +105,7 @@ def assumed_conditions(program: Any, symbols: Collection[str]) -> tuple[str, ...
 
     AOTInductor compiles without these.
     """
+    require(Feature.PACKAGES)
     import sympy
     from torch.export.exported_program import _get_shape_env
     from torch.utils._sympy.printers import PythonPrinter

@@ -68,6 +68,7 @@ def cuda_graphs_by_default() -> bool:
 
 
 def options_of_mode(mode: str | None) -> dict[str, Any]:
+    require(Feature.COMPILER_SETTINGS)
     from torch._inductor import list_mode_options
 
     return dict(list_mode_options(mode or "default"))
@@ -76,6 +77,8 @@ def options_of_mode(mode: str | None) -> dict[str, Any]:
 @functools.cache
 def rewrite_cpp_kernels(rewrite: Callable[[str], str]) -> None:
     """From now on, pass the C++ of torch.compile through `rewrite`. Libraries are cached by the text that it gives."""
+    if not available(Feature.CPU_KERNELS):
+        return
     from torch._inductor.codecache import CppCodeCache
 
     load = vars(CppCodeCache)["load_async"].__func__

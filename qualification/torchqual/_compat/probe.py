@@ -36,6 +36,7 @@ class Feature(enum.Enum):
     BUILD_SPEEDUPS = "compiling ahead in Inductor's workers"
     DROPPED_CANDIDATES = "noting dropped autotune candidates"
     BISECTOR = "naming the faulty subsystem with torch's bisector"
+    CPU_KERNELS = "raising an exception for an index out of range in torch.compile's CPU kernels"
     DIRECT_LOADER = "loading a package without a probe of the C++ compiler"
 
 
@@ -90,6 +91,7 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch._dynamo.output_graph", words=('"unique_graphs"',)),
     ),
     Feature.COMPILER_SETTINGS: (
+        Need("torch._inductor", "list_mode_options"),
         Need("torch._inductor.config", "_config _get_dict patch save_config_portable triton.cudagraphs"),
         Need("torch._inductor.runtime.cache_dir_utils", "cache_dir"),
     ),
@@ -119,7 +121,13 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch", "_C._aoti.AOTIModelPackageLoader.get_call_spec"),
         Need("torch._inductor", "aoti_compile_and_package aoti_load_package"),
         Need(_CODE_CACHE, "AotCodeCompiler.compile"),
+        Need("torch", "_C._DisableAutocast _C._DisableTorchDispatch _C.DisableTorchFunction _C._SchemaInfo"),
+        Need("torch.export.exported_program", "_get_shape_env"),
+        Need("torch.fx.experimental.symbolic_shapes", words=("self.backed_var_to_val", "self.guards")),
+        Need("torch.utils._sympy.printers", "PythonPrinter._helper_sqrt"),
+        Need("torch.utils._sympy.value_ranges", "bound_sympy"),
     ),
+    Feature.CPU_KERNELS: (Need(_CODE_CACHE, "CppCodeCache.load_async"),),
     Feature.BUCKETS: (
         Need("torch._inductor", "aot_compile"),
         Need("torch._inductor.config", "aot_inductor.package_constants_on_disk_format"),

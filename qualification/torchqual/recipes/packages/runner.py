@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import shutil
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -47,11 +46,12 @@ class Runner:
         # Unlike atexit, this also runs when a multiprocessing worker ends.
         Finalize(self, self._loaded.clear, exitpriority=0)
         fresh = _extracted_folders() - before
-        loads_kernels_late = any(name.endswith(DEVICE_CODE) for name in members)
-        if len(fresh) == 1 and not loads_kernels_late:
-            # A mapped library needs no file, so not even a kill leaves one behind. torch removes the folder itself.
-            for member in fresh.pop().iterdir():
-                shutil.rmtree(member, ignore_errors=True)
+        if len(fresh) == 1:
+            # A mapped library needs no file, so not even a kill leaves the weights behind. GPU kernels are read at
+            # their first launch, and torch removes those and the folder itself.
+            for file in list(fresh.pop().rglob("*")):
+                if file.is_file() and not file.name.endswith(DEVICE_CODE):
+                    file.unlink()
 
     def attach(self, constants: Constants, keys: Mapping[str, str], *, complete: bool) -> None:
         with self._on_device():
