@@ -1,181 +1,198 @@
 """A warm cache is never served stale: real builds before and after a change, on one folder."""
 
-import inspect
 import os
+import warnings
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
+import subclass_toy
 import torch
 from projects import UNTIMED, qualify, write
-from subclass_toy import Scaled
-from torch import nn
+from torch._inductor import decomposition, lowering
+from torch._inductor.codegen import cpp
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from torchqual import Example
-from torchqual._compat.inductor import inductor_settings
-from torchqual.recipes.packages.aoti import export_program, package_key
+from torchqual._compat.inductor import cache_counters
+from torchqual.runtimes.freshness import never_stale
 
-# FACTOR stands for an edit. Both sides of a right one change together; a wrong one changes only compiled code.
-OWN_CODE = """
+aten = torch.ops.aten
+X = torch.linspace(-1, 1, 16).view(4, 4)
+internals = pytest.mark.internals
+
+EDITED = """
 FACTOR = int(os.environ["FACTOR"])
-
-@torch.library.custom_op("mine::scale", mutates_args=())
-def scale(x: torch.Tensor) -> torch.Tensor:
-    return 2 * x
-
-scale.register_fake(torch.empty_like)
-scale.register_autograd(lambda _, gradient: FACTOR * gradient)
-
-@torch.library.custom_op("mine::double", mutates_args=())
-def double(x: torch.Tensor) -> torch.Tensor:
-    return 2 * x
-
-double.register_fake(lambda x: torch.empty_like(x) if FACTOR == 2 else torch.empty_like(x).t())
-
 library = torch.library.Library("mine", "FRAGMENT")
 library.define("composite(Tensor x) -> Tensor")
 library.impl("composite", lambda x: FACTOR * x, "CompositeImplicitAutograd")
 
-SUBCLASS
-WEIGHT = Scaled(torch.eye(8))
-
-def decomposed(model, example):
-    from torch._inductor.decomposition import register_decomposition
-
-    register_decomposition([torch.ops.aten.cosh])(lambda x: (x.exp() + (-x).exp()) / FACTOR)
-    return inductor()(model, example)
-
 class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
     def forward(self, x):
-        return self.function(x)
+        return torch.ops.mine.composite(x)
 
-class Case(Qualification):
+class Composite(Net):
+    variants = {"composite": inductor()}
+
     def model(self, device):
-        return Calls(type(self).function)
-
-    def inputs(self, device):
-        return [torch.randn(8, 8)]
-
-class Backward(Case):
-    variants, function, gradients = {"backward": inductor()}, scale, True
-
-class Composite(Case):
-    variants, function = {"composite": inductor()}, torch.ops.mine.composite
+        return Calls()
 
     def test_fixture(self, compiled):
-        assert compiled(torch.ones(8, 8)).unique().item() == FACTOR
-
-class Subclass(Case):
-    variants, function = {"subclass": inductor()}, lambda x: x @ WEIGHT
-
-class Fake(Case):
-    variants, function = {"fake": inductor()}, double
-
-class Decomposed(Case):
-    variants, function = {"decomposed": decomposed}, torch.cosh
-""".replace("SUBCLASS", inspect.getsource(Scaled))
+        assert compiled(torch.ones(8, 16)).unique().item() == FACTOR
+"""
 
 
-def gate(folder, factor, *options):
-    environment = os.environ | {"FACTOR": str(factor)}
-    return qualify(folder, "--qualify-cache=gate", *(options or UNTIMED), env=environment)
+def test_an_edit_outside_the_graph_gets_the_verdict_of_a_fresh_build(tmp_path):
+    write(tmp_path, EDITED)
+    for factor in "23":
+        ran = qualify(tmp_path, "--qualify-cache=gate", *UNTIMED, env=os.environ | {"FACTOR": factor})
+        assert (ran.verdicts, ran.status) == ({"composite": "qualified"}, 0)
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+    torch._dynamo.reset()
+
+
+class Start:
+    """One compile and call, as in a new process on the same cache folder."""
+
+    def __init__(self, function, *args, began_empty=False, guarded=True):
+        torch._dynamo.reset()
+        before = cache_counters()
+        with never_stale(began_empty=began_empty) if guarded else nullcontext() as self.passed_over:
+            self.result = torch.compile(function, fullgraph=True)(*args or [X])
+            if self.result.requires_grad:
+                (self.result,) = torch.autograd.grad(self.result, args[0], torch.ones_like(self.result))
+        self.counts = {name: count - before[name] for name, count in cache_counters().items()}
+
+
+@contextmanager
+def kernel_by_library():
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        library.impl("cosh", lambda x: x @ x, "Autograd")
+        yield
+
+
+@contextmanager
+def python_kernel():
+    try:
+        with mock.patch.dict(aten.cosh.default.py_kernels):
+            aten.cosh.default.py_impl(torch._C.DispatchKey.Autograd)(lambda x: x @ x)
+            yield
+    finally:
+        aten.cosh.default._dispatch_cache.clear()
+
+
+@contextmanager
+def added_decomposition():
+    with mock.patch.dict(decomposition.decompositions, {aten.cosh.default: lambda x: x @ x}):
+        decomposition.fast_random_decomps.cache_clear()
+        yield
+    decomposition.fast_random_decomps.cache_clear()
+
+
+def generated_as_sine():
+    return mock.patch.object(cpp.CppVecOverrides, "cosh", staticmethod(lambda x: f"{x}.sin()"))
+
+
+def swapped_for_sine():
+    return mock.patch.object(cpp.CppVecOverrides, "cosh", vars(cpp.CppVecOverrides)["sin"])
+
+
+def lowered_as_sine():
+    return mock.patch.dict(lowering.lowerings, {aten.cosh.default: lambda x: lowering.lowerings[aten.sin.default](x)})
+
+
+@internals
 @pytest.mark.parametrize(
-    "verdicts",
+    ("patched", "expected"),
     [
-        {"composite": "qualified", "fake": "failed"},
-        pytest.param(
-            {"backward": "qualified", "subclass": "qualified", "decomposed": "failed"}, marks=pytest.mark.slow
-        ),
+        (kernel_by_library, X @ X),
+        (python_kernel, X @ X),
+        (added_decomposition, X @ X),
+        (generated_as_sine, X.sin()),
+        (swapped_for_sine, X.sin()),
+        (lowered_as_sine, X.sin()),
     ],
-    ids="-".join,
 )
-def test_an_edit_outside_the_graph_gets_the_verdict_of_a_fresh_build(tmp_path, verdicts):
-    write(tmp_path, OWN_CODE)
-    chosen = [*UNTIMED, *(f"test_model.py::{name.title()}" for name in verdicts)]
-    assert gate(tmp_path, 2, *chosen).verdicts == dict.fromkeys(verdicts, "qualified")
-    assert gate(tmp_path, 3, *chosen).verdicts == verdicts
+def test_a_patch_is_compiled_although_the_cache_is_warm_and_leaves_nothing_in_it(cache, patched, expected):
+    Start(torch.cosh)
+    with patched():
+        start = Start(torch.cosh)
+    torch.testing.assert_close(start.result, expected)
+    assert start.passed_over
+    after = Start(torch.cosh)
+    torch.testing.assert_close(after.result, X.cosh())
+    assert (after.counts["autograd_hit"], after.counts["graph_miss"], after.passed_over) == (1, 0, set())
 
 
-@pytest.mark.slow
-def test_a_timed_run_restarts_as_a_service_would_and_warms_the_gate_for_a_custom_operator(tmp_path):
-    write(tmp_path, OWN_CODE)
-    timed = gate(tmp_path, 2, "test_model.py::Fake", "-k", "restart").result("fake")
-    assert (timed["verdict"], timed["startup"]["warm"]["autograd_hit"]) == ("qualified", 1)
-    gated = gate(tmp_path, 2, "test_model.py::Fake", *UNTIMED).result("fake")
-    assert (gated["verdict"], gated["build"]["graph_hit"], gated["build"]["graph_miss"]) == ("qualified", 1, 0)
-    assert any(note.endswith("a change to the code of mine") for note in gated["notes"])
+@internals
+@pytest.mark.parametrize("how", [{"began_empty": True}, {"guarded": False}], ids=["a timed run", "another program"])
+def test_what_was_built_under_a_patch_is_not_served_once_that_is_gone(cache, how):
+    def function(x):
+        return x.cosh().t() if "guarded" in how else x.cosh().view(-1)
+
+    with generated_as_sine():
+        Start(function, **how)
+        assert Start(function, **how).counts["autograd_hit"] == 1  # as a service restarts
+    torch.testing.assert_close(Start(function).result, function(X))
 
 
-@pytest.mark.slow
-def test_what_a_timed_run_built_with_a_decomposition_is_not_served_once_that_is_gone(tmp_path):
-    write(tmp_path, OWN_CODE)
-    assert gate(tmp_path, 2, "test_model.py::Decomposed", "-k", "restart").status == 0
-    write(tmp_path, OWN_CODE.replace('"decomposed": decomposed', '"decomposed": inductor()'))
-    build = gate(tmp_path, 2, "test_model.py::Decomposed", *UNTIMED).result("decomposed")["build"]
-    assert (build["graph_hit"], build["graph_miss"]) == (0, 1)
+@internals
+def test_another_attention_switch_has_another_entry(cache):
+    def attend(x):
+        return scaled_dot_product_attention(x, x, x)
+
+    x = X.view(1, 1, 4, 4)
+    Start(attend, x)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION]):
+        assert Start(attend, x).counts["autograd_hit"] == 0
+    assert Start(attend, x).counts["autograd_hit"] == 1
 
 
-def key(model=None, options=None, shapes=None):
-    torch.manual_seed(0)
-    example = Example((torch.ones(2, 4),))
-    program, description = export_program((model or (lambda: nn.Linear(4, 4)))(), example, shapes)
-    return package_key(program, description, options or {}, example.device)
+@pytest.fixture
+def own():
+    """Custom operators, whose code reads `own.power`. Changing that stands for an edit."""
+    own = mock.Mock(power=2, fake=torch.empty_like)
+    with torch.library._scoped_library("edited", "FRAGMENT") as library:
+        for name in ("composite", "opaque"):
+            library.define(f"{name}(Tensor x) -> Tensor")
+        library.impl("composite", lambda x: x.matrix_power(own.power), "CompositeImplicitAutograd")
+        library.impl("opaque", torch.clone, "CPU")
+        torch.library.register_fake("edited::opaque", lambda x: own.fake(x), lib=library)
+        torch.library.register_autograd("edited::opaque", lambda _, g: g.matrix_power(own.power), lib=library)
+        yield own
 
 
-def test_a_package_has_another_key_for_other_code_shapes_options_or_triton(tmp_path, monkeypatch):
-    keys = [key(), key(options={"epilogue_fusion": False}), key(shapes=[{0: torch.export.Dim("rows")}])]
-    keys += [key(lambda slope=slope: nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(slope))) for slope in (0.1, 0.2)]
-    with inductor_settings({"pattern_matcher": False}):
-        keys.append(key())
-    assert key() == keys[0]
-    (tmp_path / "triton-99.dist-info").mkdir()
-    (tmp_path / "triton-99.dist-info/METADATA").write_text("Name: triton\nVersion: 99\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    keys.append(key())
-    assert len(set(keys)) == len(keys)
+@internals
+def test_an_edited_custom_operator_is_traced_again(cache, own):
+    for own.power in (2, 3):
+        forward = Start(lambda x: torch.ops.edited.composite(x))
+        backward = Start(lambda x: torch.ops.edited.opaque(x), X.clone().requires_grad_())
+        torch.testing.assert_close(forward.result, X.matrix_power(own.power))
+        torch.testing.assert_close(backward.result, torch.ones(4, 4).matrix_power(own.power))
+        assert forward.passed_over == backward.passed_over == {"edited"}
 
 
-def add_decomposition(monkeypatch):
-    from torch._inductor.decomposition import decompositions
+@internals
+def test_inductors_code_for_a_custom_operator_is_reused_until_its_fake_result_changes(cache, own):
+    def function(x):
+        return torch.ops.edited.opaque(x)
 
-    monkeypatch.setitem(decompositions, torch.ops.aten.cosh.default, lambda x: x)
-
-
-def add_lowering(monkeypatch):
-    from torch._inductor import lowering
-
-    cosh = torch.ops.aten.cosh.default
-    monkeypatch.setitem(lowering.lowerings, cosh, lowering.lowerings[cosh])
-    lowering.register_lowering(cosh)(lambda x: x)
+    Start(function, began_empty=True)
+    assert Start(function).counts["graph_hit"] == 1
+    own.fake = lambda x: torch.empty_like(x).t()
+    with pytest.raises(AssertionError, match="stride"):
+        Start(function)
 
 
-def own_pass(monkeypatch):
-    from torch._inductor.fx_passes import post_grad
-    from torch._inductor.pattern_matcher import PatternMatcherPass
-
-    monkeypatch.setattr(post_grad, "pass_patterns", [*post_grad.pass_patterns, PatternMatcherPass()])
-    return post_grad.pass_patterns[-1]
-
-
-def add_pattern(monkeypatch):
-    from torch._inductor.pattern_matcher import Arg, CallFunction, register_graph_pattern
-
-    pattern = CallFunction(torch.ops.aten.cosh.default, Arg())
-    register_graph_pattern(pattern, pass_dict=own_pass(monkeypatch))(lambda match, x: None)
-
-
-def add_replacement(monkeypatch):
-    from torch._inductor.pattern_matcher import fwd_only, register_replacement
-
-    register_replacement(lambda x: x.cosh(), lambda x: x.sinh(), [torch.ones(2)], fwd_only, own_pass(monkeypatch))
-
-
-@pytest.mark.parametrize("add", [add_decomposition, add_lowering, add_pattern, add_replacement])
-def test_a_package_is_never_reused_under_an_addition_to_inductor(add, monkeypatch):
-    assert key() == key()
-    add(monkeypatch)
-    assert key() != key()
+@internals
+def test_an_edited_tensor_subclass_is_traced_again(cache, monkeypatch):
+    weight = subclass_toy.Scaled(torch.eye(4))
+    for factor in (2, 3):
+        monkeypatch.setattr(subclass_toy, "FACTOR", factor, raising=False)
+        torch.testing.assert_close(Start(lambda x: x @ weight).result, factor * X)

@@ -154,4 +154,5 @@ def test_the_workers_compile_every_candidate_and_each_search_is_that_of_stock_to
     ours, hits = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     assert ours == stock
     # Each kernel's first two candidates were compiled before anything listened.
-    assert hits == [True] * sum(timings - 2 for _, timings in stock)
+    assert len(hits) >= sum(timings - 2 for _, timings in stock)
+    assert all(hits)

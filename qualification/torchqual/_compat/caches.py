@@ -3,13 +3,14 @@
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 import torch
 from torch.fx import GraphModule, Node
 
 from torchqual._compat.aoti import nodes_of
+from torchqual._compat.patches import patchers_sources, patches
 from torchqual._compat.probe import Feature, require
 from torchqual._compat.tensors import pytree
 
@@ -87,10 +88,25 @@ def tensor_libraries(tree: Any) -> set[str]:
     return found
 
 
-def overriding_libraries(custom: Collection[Any] = ()) -> set[str]:
-    """Of the decompositions, lowerings and patterns added to Inductor, for torch's operators or these custom ones."""
-    require(Feature.CACHE_KEYS)
-    return _owners([function for operator, function in _rules() if operator in custom or not library_of(operator)])
+class Overrides(NamedTuple):
+    """What was done to torch from outside."""
+
+    unseen: set[str]
+    """Whose code may have changed without any key showing it."""
+    keyed: list[str]
+    """What a key can hold of the rest."""
+
+
+def overrides(custom: Collection[Any] = ()) -> Overrides:
+    """Patches of torch, and what was added to Inductor for torch's operators or these custom ones."""
+    found = patches()
+    added = _owners([function for operator, function in _rules() if operator in custom or not library_of(operator)])
+    unseen = added | {patch.library for patch in found if not patch.version}
+    return Overrides(unseen, [*(repr(patch) for patch in sorted(found) if patch.version), *patchers_sources()])
+
+
+def overriding_libraries() -> set[str]:
+    return overrides().unseen
 
 
 def _rules() -> Iterator[tuple[Any, Any]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from torchqual._compat.caches import overrides
 from torchqual._compat.logs import listen
 from torchqual._compat.probe import Feature, available, require
 from torchqual._compat.tensors import pytree
@@ -27,7 +28,7 @@ def inductor_settings(changes: dict[str, Any]) -> Any:
 
 
 def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
-    """The torch build, and every Inductor setting that can change generated code, with `options` on top."""
+    """The torch build, its patches, and each Inductor setting that can change generated code, with `options` on top."""
     require(Feature.CACHE_KEYS)
     require(Feature.COMPILER_SETTINGS)
     from torch._inductor import config
@@ -43,7 +44,8 @@ def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
     def identity(value: Any) -> Any:
         return ((hasattr(value, "uuid") and value.uuid()) or uuid.uuid4()) if callable(value) else value
 
-    return repr((torch_key().hex(), pytree.tree_map(identity, [sorted((settings | (options or {})).items()), passes])))
+    chosen = pytree.tree_map(identity, [sorted((settings | dict(options or {})).items()), passes])
+    return repr((torch_key().hex(), overrides().keyed, chosen))
 
 
 def changed_settings() -> dict[str, dict[str, Any]]:

@@ -105,6 +105,10 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
     Feature.CACHE_KEYS: (
         Need(_CODE_CACHE, "BypassFxGraphCache FxGraphHashDetails torch_key"),
         Need(_AUTOGRAD_CACHE, words=("Details(FxGraphHashDetails)",)),
+        Need("torch", "_C._dispatch_dump _C._dispatch_get_all_op_names _C._VariableFunctions library._impls"),
+        Need("torch._decomp", "global_decomposition_table"),
+        Need("torch._ops", "OpOverload OpOverloadPacket", ("py_kernels", "loaded_libraries")),
+        Need("torch._inductor.codegen.common", words=("device_codegens",)),
         Need("torch._inductor.decomposition", "decompositions"),
         Need("torch._inductor.lowering", words=("\nlowerings",)),
         Need("torch._inductor.pattern_matcher", words=("PatternMatcherPass", "extra_check", "replace_fn")),
