@@ -12,7 +12,6 @@ import argparse
 import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,10 +26,11 @@ from typing import Any
 import torch
 
 from torchqual._util.process import run_module
-from torchqual.declare.declaration import Declaration, Side, Subject
+from torchqual.declare.declaration import Declaration
+from torchqual.declare.subject import Side, Subject
 from torchqual.execute.environment import resolve_device
 from torchqual.recipes.tuning.autotune import SWITCH
-from torchqual.record.observe import call_with_gradients
+from torchqual.record.calling import call_with_gradients
 from torchqual.trial.candidate import Candidate
 from torchqual.trial.timing import time_sides, timing_in_turns
 
@@ -52,8 +52,8 @@ def build(job: Path) -> None:
     calls, building = side.calls(), time.perf_counter()
     job.with_name("building").touch()
     with timing_in_turns(Path(given["lock"])) if given["lock"] else nullcontext():
-        side = Candidate.build(side, variant, example).side
-        call_with_gradients(side, *calls[0]).sum().item()
+        side = Candidate.build(side, variant, example, watched=False).side
+        call_with_gradients(side, calls[0]).sum().item()
     result = {"cold_s": time.perf_counter() - building, "after_first_s": time.perf_counter()}
     sides = {"stand-in": side}
     if given["system"] == "decoder":
@@ -63,7 +63,7 @@ def build(job: Path) -> None:
     while not job.with_name("go").exists():
         time.sleep(0.1)
     timed = time_sides(sides, calls[:1])
-    result |= {name: statistics.median(each["samples_s"]) for name, each in timed.items()}
+    result |= {name: each.median_s for name, each in timed.items()}
     result["after_first_s"] = time.perf_counter() - result["after_first_s"]
     job.write_text(json.dumps(result))
 
@@ -75,7 +75,7 @@ def _bare(side: Side) -> Side:
         def run(self, model: Any, latent: torch.Tensor) -> Any:
             return model._decode.functions["static"](latent)
 
-    return Side(Bare(), side.model, side.subject, direct=False)
+    return Side(Bare(), side.model, side.subject)
 
 
 def _empty_caches(folder: str) -> dict[str, str]:
@@ -106,7 +106,7 @@ def cold(
             return ready
 
         fault = run_module("benchmarks.builds", job, log, timeout=args.limit, environment=environment, paused=built)
-        if fault and "timed out" not in fault:
+        if fault and not fault.timed_out:
             raise RuntimeError(log.read_text())
         if fault:  # the limit also counted the imports and loading the model
             result = {"cold_s": args.limit - (job.with_name("building").stat().st_mtime - job.stat().st_mtime)}

@@ -17,6 +17,14 @@ def pytest_configure(config):
         patch.delenv(name, raising=False)
 
 
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """A file's tests share its fixtures, so they stay together unless they name a group of their own."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def pytest_collection_finish():
     """The harness collects garbage between models, which is slow with everything imported in reach."""
     import torch._dynamo  # noqa: F401

@@ -16,7 +16,7 @@ from torchqual import Bounds, Package, aoti, capture, startup_gate
 from torchqual._util.devices import release_memory
 from torchqual.recipes.packages.archive import build_machine
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = "--qualify-device=cuda"
 
 

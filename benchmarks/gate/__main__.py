@@ -8,6 +8,7 @@ import json
 import sys
 import traceback
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,23 @@ import torch
 
 from benchmarks.gate.pretrained import MODELS, pretrained
 from benchmarks.gate.programs import draw_programs
-from benchmarks.gate.scoring import OTHERS, score
+from benchmarks.gate.scoring import OTHERS, Score, score
 from torchqual import Variant, aoti, inductor
 from torchqual._util.devices import frozen_heap
-from torchqual.declare.declaration import Declaration, Subject, check_declaration
+from torchqual.declare.declaration import Declaration, check_declaration
+from torchqual.declare.subject import Subject
 from torchqual.execute.environment import resolve_device
 
 Case = tuple[str, type[Declaration], Variant]
 SUITE = ("matting", "video_vae", "video_transformer", "regions", "decision")
+
+
+@dataclass
+class Record:
+    group: str
+    name: str
+    score: Score | None
+    error: str | None = None
 
 
 def cases(group: str, args: argparse.Namespace) -> Iterator[Case]:
@@ -42,11 +52,11 @@ def cases(group: str, args: argparse.Namespace) -> Iterator[Case]:
                         yield f"{kind.__name__}[{name}]", kind, check_declaration(kind, name)
 
 
-def table(records: list[dict[str, Any]]) -> Iterator[str]:
+def table(records: list[Record]) -> Iterator[str]:
     gates = ["torchqual", *OTHERS]
     yield f"| Cases | Counted | {' | '.join(gates)} |\n|---|---|{'--:|' * len(gates)}"
-    for group in dict.fromkeys(record["group"] for record in records):
-        scored = [record["passed"] for record in records if record["group"] == group and "passed" in record]
+    for group in dict.fromkeys(record.group for record in records):
+        scored = [record.score.passed for record in records if record.group == group and record.score]
         correct = [each["correct"] for each in scored]
         faults = [verdicts for each in scored for name, verdicts in each.items() if name != "correct"]
         alarms = " | ".join(str(sum(not each[gate] for each in correct)) for gate in gates)
@@ -55,11 +65,11 @@ def table(records: list[dict[str, Any]]) -> Iterator[str]:
         yield f"| | faults missed of {len(faults)} | {missed} |"
 
 
-def mistakes(record: dict[str, Any]) -> list[str]:
-    if "error" in record:
-        return [f"broke: {record['error']}"]
-    missed = [name for name, gates in record["passed"].items() if name != "correct" and gates["torchqual"]]
-    return [f"false alarm: {finding}" for finding in record["findings"]] + [f"missed: {name}" for name in missed]
+def mistakes(record: Record) -> list[str]:
+    if record.score is None:
+        return [f"broke: {record.error}"]
+    missed = [name for name, gates in record.score.passed.items() if name != "correct" and gates["torchqual"]]
+    return [f"false alarm: {finding}" for finding in record.score.findings] + [f"missed: {name}" for name in missed]
 
 
 def main() -> int:
@@ -74,21 +84,21 @@ def main() -> int:
     device = resolve_device(args.device)
     options: dict[str, Any] = {"size": "smoke" if device.type == "cpu" else "full", "clip": None, "checkpoints": {}}
     records = []
-    for group in args.groups or ["pretrained", "programs", *["systems"] * (device.type == "cuda")]:
+    for group in args.groups or ["pretrained", "programs", *(["systems"] if device.type == "cuda" else [])]:
         for name, kind, variant in cases(group, args):
             if args.only not in f"^{name}" or (variant.needs and variant.needs.lacking(device)):
                 continue
             try:
                 with frozen_heap():
-                    record = score(Subject(kind, device, options), variant)
+                    record = Record(group, name, score(Subject(kind, device, options), variant))
             except Exception as error:
                 traceback.print_exc()
-                record = {"error": repr(error)[:300]}
+                record = Record(group, name, None, repr(error)[:300])
             gc.collect()
-            records.append({"group": group, "name": name, **record})
+            records.append(record)
             print(f"{name}: {'; '.join(mistakes(record)) or 'right'}", file=sys.stderr, flush=True)
             if args.log:
-                args.log.write_text("".join(f"{json.dumps(each)}\n" for each in records))
+                args.log.write_text("".join(f"{json.dumps(asdict(each))}\n" for each in records))
     if not records:
         parser.error(f"no case that can run on {device} has {args.only!r} in its name")
     print(*table(records), sep="\n")

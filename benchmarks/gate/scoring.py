@@ -1,8 +1,8 @@
 """One correct compile, and the faults planted in it, before each of four gates."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,13 @@ from torch import Tensor
 from benchmarks.gate.faults import planted
 from torchqual import Variant
 from torchqual._util.tree import Flat
-from torchqual.declare.declaration import Subject
-from torchqual.judge.judge import Judgement
-from torchqual.record.observe import Recording
-from torchqual.record.reference import record_reference
+from torchqual.declare.subject import Route, Subject
+from torchqual.declare.target import Arguments
+from torchqual.judge import Judgement
+from torchqual.record.recording import Recording
+from torchqual.record.reference import Reference, record_reference
+from torchqual.trial.eager import LocalEager
+from torchqual.trial.setup import Setup
 from torchqual.trial.trial import run_trial
 
 
@@ -42,24 +45,42 @@ OTHERS: dict[str, Callable[[Tensor, Tensor, Tensor], bool]] = {
 }
 
 
-def score(subject: Subject, variant: Variant) -> dict[str, Any]:
+@dataclass
+class Score:
+    passed: dict[str, dict[str, bool]]
     """For "correct" and for each fault, which gates passed it."""
-    reference = record_reference(subject, variant.lossy.step if variant.lossy else None)
-    if reference.golden is None:
-        raise RuntimeError(f"faults cannot be sized: {reference.notes}")
-    trial, calls, golden = (
-        run_trial(subject, variant, reference),
-        reference.settled(subject).side().calls(),
-        reference.golden,
-    )
-    if trial.recording.error:
-        raise RuntimeError(trial.recording.error)
-    # Every fault may ask for the same further samples of the noise.
-    draws, candidate = trial.candidate.noise_draws, trial.candidate
-    drawn = functools.cache(lambda count, doubted: list(draws(calls[:count], doubted)))
-    vars(candidate)["noise_draws"] = lambda some, doubted: drawn(len(some), doubted)
+    used: float
+    findings: list[str]
 
-    first, *rest = trial.recording.calls
+
+class RememberedNoise(LocalEager):
+    """Every fault may ask for the same further samples."""
+
+    @functools.cached_property
+    def drawn(self) -> dict[object, list[Reference]]:
+        return {}
+
+    def noise(
+        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
+    ) -> list[Reference]:
+        key = len(calls), tuple(plan), gradients
+        if key not in self.drawn:
+            self.drawn[key] = super().noise(calls, route, plan, gradients)
+        return self.drawn[key]
+
+
+def score(subject: Subject, variant: Variant) -> Score:
+    reference = record_reference(subject, variant.step)
+    if (golden := reference.golden) is None:
+        raise RuntimeError(f"faults cannot be sized: {reference.why_no_golden}")
+    setup = Setup.here(subject, variant, reference)
+    setup.eager = RememberedNoise(setup.subject, variant.step)
+    trial = run_trial(setup)
+    recorded, calls = trial.started.recording, trial.started.calls
+    if recorded.error:
+        raise RuntimeError(recorded.error.text)
+
+    first, *rest = recorded.calls
     targets = [("outputs", next(iter(first.outputs.tensors())))]
     if matrices := [path for path, gradient in first.gradients.tensors().items() if gradient.ndim == 2]:
         targets.append(("gradients", matrices[len(matrices) // 2]))
@@ -78,7 +99,7 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
                 verdicts[name] = False
         return verdicts
 
-    results = {"correct": passed(trial.recording, trial.judgement)}
+    results = {"correct": passed(recorded, trial.judgement)}
     for part, path in targets:
         pairs = [
             (getattr(one, part)[path], getattr(other, part)[path])
@@ -89,8 +110,8 @@ def score(subject: Subject, variant: Variant) -> dict[str, Any]:
             change: dict[str, Any] = {part: Flat(getattr(first, part) | {path: faulty})}
             spoilt = replace(first, **change)
             # The other calls are as they were, and have been judged.
-            judgement = candidate.judge(replace(trial.recording, calls=[spoilt]), reference, calls)
+            judgement = setup.judge(replace(recorded, calls=[spoilt], repeats=[]), calls)
             label = name if part == "outputs" else f"{name} in the {path}"
-            results[label] = passed(replace(trial.recording, calls=[spoilt, *rest]), judgement)
+            results[label] = passed(replace(recorded, calls=[spoilt, *rest]), judgement)
     used = max(output.nearest.used for *_, output in trial.judgement.measured if output.nearest)
-    return {"passed": results, "used": used, "findings": [str(each) for each in trial.judgement.findings[:3]]}
+    return Score(results, used, [str(each) for each in trial.judgement.findings[:3]])

@@ -1,13 +1,12 @@
-"""Checks 1 to 6: each kind of fault is planted, and must be named."""
+"""The checks of a build: each kind of fault is planted, and must be named."""
 
 import itertools
 import os
-import re
 
 import pytest
 import torch
 from torch import nn
-from trials import Net, declare, judged, planted, said, traced
+from trials import Net, declare, first, judged, kinds, planted, traced
 
 from torchqual import Bounds, Variant, aoti, inductor
 
@@ -49,89 +48,102 @@ def drifting_weights(model, example):
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
-        (untouched, "compiled_code_ran not compiled: call 1, no torch.compile graph"),
-        (compiled_but_unused, "compiled_code_ran not compiled: call 1"),
-        (compiled_decoy, "compiled_code_ran not compiled: compiled code ran, but so did all"),
-        (compiled_once, "compiled_code_ran not compiled: call 2"),
-        (planted(lambda f, x: f(x) + 1e-3), "error values: call 1, output: "),
-        (planted(lambda f, x: f(x)[None]), "structure shape: call 1"),
-        (planted(lambda f, x: f(x).double()), "structure dtype: call 1"),
-        (planted(lambda f, x: (f(x),)), "structure structure: call 1"),
-        (planted(lambda f, x: f(x).log()), "finite non-finite: call 1"),
-        (planted(lambda f, x: (f(x), x.mul_(2))[0]), "side_effects mutation: call 1, argument 0: the candidate wrote"),
-        (planted(lambda f, x: x.copy_(f(x))), "side_effects aliasing: call 1, output: shares memory with argument 0"),
-        (reusing, "side_effects aliasing: call 1, output: is overwritten by a later call"),
-        (stale, "Call 1 is right; likely cause: a stale graph"),
-        (drifting_weights, "side_effects state: parameter 0.bias: the candidate changed it"),
-        (planted(lambda f, x: 1 / 0), "compiled_code_ran error: call 1, raised ZeroDivisionError"),
+        (untouched, ("compiled_code_ran", "not compiled", 1, None)),
+        (compiled_but_unused, ("compiled_code_ran", "not compiled", 1, None)),
+        (compiled_decoy, ("compiled_code_ran", "not compiled", None, None)),
+        (compiled_once, ("compiled_code_ran", "not compiled", 2, None)),
+        (planted(lambda f, x: f(x) + 1e-3), ("error", "values", 1, "output")),
+        (planted(lambda f, x: f(x)[None]), ("structure", "shape", 1, "output")),
+        (planted(lambda f, x: f(x).double()), ("structure", "dtype", 1, "output")),
+        (planted(lambda f, x: (f(x),)), ("structure", "structure", 1, "output")),
+        (planted(lambda f, x: f(x).log()), ("finite", "non-finite", 1, "output")),
+        (planted(lambda f, x: (f(x), x.mul_(2))[0]), ("side_effects", "mutation", 1, "argument 0")),
+        (planted(lambda f, x: x.copy_(f(x))), ("side_effects", "aliasing", 1, "output")),
+        (reusing, ("side_effects", "aliasing", 1, "output")),
+        (stale, ("error", "values", 2, "output")),
+        (drifting_weights, ("side_effects", "state", 1, "parameter 0.bias")),
+        (planted(lambda f, x: 1 / 0), ("compiled_code_ran", "error", 1, None)),
     ],
 )
 def test_planted_fault_is_named(build, expected):
-    found = judged(Net, build)
-    assert found.failures
-    assert expected in said(found)
+    assert expected in [(each.check, each.kind, each.call, each.path) for each in judged(Net, build).failures]
+
+
+@pytest.mark.parametrize(
+    ("build", "completed"),
+    [
+        (traced, {"compiled_code_ran", "structure", "finite", "error", "side_effects"}),
+        (planted(lambda f, x: f(x)[None]), {"compiled_code_ran", "structure", "side_effects"}),
+        (planted(lambda f, x: 1 / 0), {"compiled_code_ran"}),
+    ],
+)
+def test_only_a_check_that_saw_everything_is_completed(build, completed):
+    assert judged(Net, build).completed == completed
 
 
 @pytest.mark.parametrize("build", [traced, planted(lambda f, x: f(x).clone()), Variant(reusing, reuses_outputs=True)])
 def test_correct_variant_has_no_finding(build):
-    assert said(judged(Net, build)) == ""
+    assert not judged(Net, build).findings
 
 
 @pytest.mark.parametrize(
     "build",
-    [lambda model, example: torch.compile(model), inductor(), pytest.param(aoti(), marks=pytest.mark.slow)],
+    [lambda model, example: torch.compile(model), inductor(), aoti()],
     ids=["raw", "inductor", "aoti"],
 )
 def test_real_compile_has_no_finding(build):
     found = judged(declare(lambda: Net().model("cpu").bfloat16(), lambda: [torch.randn(8, 16).bfloat16()]), build)
-    assert said(found) == ""
-    assert found.measured[0][2].noise > 0
+    assert not found.findings
+    assert found.measured[0].output.noise > 0
 
 
 def test_falling_back_past_the_recompile_limit_is_no_pass():
-    kind = declare(inputs=lambda: [torch.randn(rows, 16) for rows in range(2, 13)])
-    found = judged(kind, inductor(backend="eager", dynamic=False))
-    assert "not compiled: call 9, fell back to eager" in said(found)
+    declared = declare(inputs=lambda: [torch.randn(rows, 16) for rows in range(2, 13)])
+    found = judged(declared, inductor(backend="eager", dynamic=False))
+    assert first(found, "kind", "call") == ("not compiled", 9)
 
 
 def test_operators_that_are_only_traced_do_not_count_as_eager():
     def recompiling(model, example):
         calls, compiled = itertools.count(), torch.compile(lambda x, _: model(x) * len(_) ** 0, backend="eager")
-        return lambda x: compiled(x, "x" * next(calls))
+        return lambda x: compiled(x, "x" * min(next(calls), 3))
 
-    assert said(judged(Net, recompiling)) == ""
+    assert not judged(Net, recompiling).findings
 
 
 def test_a_compiled_reference_is_no_pass():
-    assert "the eager side ran compiled code" in said(judged(declare(lambda: traced(nn.Linear(16, 2))), untouched))
+    assert ("compiled_code_ran", "reference") in kinds(judged(declare(lambda: traced(nn.Linear(16, 2))), untouched))
 
 
 def test_a_layout_that_is_misread_is_named():
-    kind = declare(inputs=lambda: [torch.randn(16, 16), torch.randn(16, 16).T])
-    found = judged(kind, planted(lambda f, x: f(x.as_strided((16, 16), (16, 1)))))
-    assert "likely cause: layout, as argument 0 has other strides" in said(found)
+    declared = declare(inputs=lambda: [torch.randn(16, 16), torch.randn(16, 16).T])
+    found = judged(declared, planted(lambda f, x: f(x.as_strided((16, 16), (16, 1)))))
+    assert first(found, "call", "cause") == (2, "layout")
 
 
 def test_a_baked_in_scalar_is_named():
-    kind = declare(lambda: torch.clamp_max, lambda: [(torch.randn(50), 0.5), (torch.randn(50), 0.1)])
-    assert "a stale graph on a later call, as argument 1" in said(judged(kind, planted(lambda f, x, _: f(x, 0.5))))
+    declared = declare(
+        lambda: lambda x, most: x.clamp_max(most), lambda: [(torch.randn(50), 0.5), (torch.randn(50), 0.1)]
+    )
+    assert first(judged(declared, planted(lambda f, x, _: f(x, 0.5))), "call", "cause") == (2, "scalar")
 
 
-def test_a_fault_at_one_shape_is_not_put_down_to_a_stale_graph_alone():
-    kind = declare(inputs=lambda: [torch.randn(32, 16), torch.randn(21, 16)])
-    found = judged(kind, planted(lambda f, x: f(x) + len(x) % 2))
-    assert "argument 0 is dynamic; or a fault that only this shape shows" in said(found)
+def test_a_fault_at_one_shape_is_named():
+    declared = declare(inputs=lambda: [torch.randn(32, 16), torch.randn(21, 16)])
+    found = judged(declared, planted(lambda f, x: f(x) + len(x) % 2))
+    assert first(found, "call", "cause") == (2, "shape")
 
 
 def test_a_lost_write_to_an_argument_fails():
-    kind = declare(lambda: lambda x: x.mul_(2).sum())
-    assert said(judged(kind, traced)) == ""
-    assert "eager wrote to it, and the candidate did not" in said(judged(kind, planted(lambda f, x: f(x.clone()))))
+    declared = declare(lambda: lambda x: x.mul_(2).sum())
+    assert not judged(declared, traced).findings
+    assert first(judged(declared, planted(lambda f, x: f(x.clone()))), "kind", "path") == ("mutation", "argument 0")
 
 
 def test_a_wrong_write_to_an_argument_fails():
-    kind = declare(lambda: lambda x: x.mul_(2).sum())
-    assert "mutation: call 1, argument 0: values" in said(judged(kind, planted(lambda f, x: (f(x), x.add_(1))[0])))
+    declared = declare(lambda: lambda x: x.mul_(2).sum())
+    found = judged(declared, planted(lambda f, x: (f(x), x.add_(1))[0]))
+    assert first(found, "kind", "call", "path", "numeric") == ("mutation", 1, "argument 0", True)
 
 
 def test_overlapping_arguments_stay_overlapping():
@@ -139,9 +151,9 @@ def test_overlapping_arguments_stay_overlapping():
         base = torch.randn(9)
         return [(torch.randn(8), torch.randn(8)), (base[1:], base[:-1])]
 
-    kind = declare(lambda: lambda a, b: a.mul_(2) + b, inputs)
-    assert said(judged(kind, traced)) == ""
-    assert "overlap in memory" in said(judged(kind, planted(lambda f, a, b: f(a, b.clone()))))
+    declared = declare(lambda: lambda a, b: a.mul_(2) + b, inputs)
+    assert not judged(declared, traced).findings
+    assert first(judged(declared, planted(lambda f, a, b: f(a, b.clone()))), "call", "cause") == (2, "overlap")
 
 
 class Counting(nn.Module):
@@ -155,9 +167,9 @@ class Counting(nn.Module):
 
 
 def test_a_frozen_buffer_fails():
-    assert said(judged(declare(Counting), traced)) == ""
+    assert not judged(declare(Counting), traced).findings
     found = judged(declare(Counting), lambda model, example: traced(lambda x: x.sin()))
-    assert "side_effects state: call 1, buffer steps" in said(found)
+    assert first(found, "check", "kind", "call", "path") == ("side_effects", "state", 1, "buffer steps")
 
 
 class Halved(torch.autograd.Function):
@@ -174,23 +186,11 @@ class Halved(torch.autograd.Function):
     ],
 )
 def test_a_wrong_gradient_fails_though_the_outputs_match(fault, expected):
-    kind = declare(inputs=lambda: [torch.randn(8, 16, requires_grad=True)], gradients=True)
-    assert said(judged(kind, inductor(backend="aot_eager"))) == ""
-    found = judged(kind, planted(fault))
+    declared = declare(inputs=lambda: [torch.randn(8, 16, requires_grad=True)], gradients=True)
+    assert not judged(declared, inductor(backend="aot_eager")).findings
+    found = judged(declared, planted(fault))
     assert {each.check for each in found.failures} == {"gradients"}
-    assert expected in said(found)
-
-
-def test_dropout_is_compared_under_aligned_streams():
-    kind = declare(lambda: nn.Dropout(0.5))
-    assert said(judged(kind, inductor())) == ""
-    assert "failed error values" in said(judged(kind, planted(lambda f, x: f(x) * 1.01)))
-
-
-def test_another_random_stream_is_incomplete():
-    found = judged(declare(lambda: nn.Dropout(0.5)), planted(lambda f, x: (torch.rand(1), f(x))[1]))
-    assert not found.failures
-    assert "incomplete error random" in said(found)
+    assert expected in {each.path for each in found.failures}
 
 
 class Unseeded(nn.Module):
@@ -207,17 +207,17 @@ class Unseeded(nn.Module):
 
 
 def test_an_unrepeatable_eager_is_incomplete_but_its_structure_is_checked():
-    kind = declare(lambda: Unseeded(1.0))
-    found = judged(kind, traced)
+    declared = declare(lambda: Unseeded(1.0))
+    found = judged(declared, traced)
     assert not found.failures
-    assert "incomplete error unrepeatable" in said(found)
-    assert "failed structure dtype" in said(judged(kind, planted(lambda f, x: f(x).double())))
+    assert first(found, "check", "kind", "status") == ("error", "unrepeatable", "incomplete")
+    assert ("structure", "dtype") in kinds(judged(declared, planted(lambda f, x: f(x).double())))
 
 
 def test_a_small_spread_between_runs_counts_as_noise():
-    kind = declare(lambda: Unseeded(1e-5))
-    assert said(judged(kind, traced)) == ""
-    assert judged(kind, planted(lambda f, x: f(x) + 1e-3)).failures
+    declared = declare(lambda: Unseeded(1e-5))
+    assert not judged(declared, traced).findings
+    assert judged(declared, planted(lambda f, x: f(x) + 1e-3)).failures
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -225,9 +225,9 @@ def test_a_result_that_is_zero_but_for_rounding_raises_no_alarm(dtype):
     def residue(x):
         return (x - x.mean(-1, keepdim=True)).sum(-1)
 
-    kind = declare(lambda: residue, lambda: [(3 + torch.randn(1, 70)).to(dtype) for _ in range(4)])
-    assert said(judged(kind, planted(lambda f, x: f(x.flip(-1).double()).to(dtype)))) == ""
-    assert judged(kind, planted(lambda f, x: f(x) + 100)).failures
+    declared = declare(lambda: residue, lambda: [(3 + torch.randn(1, 70)).to(dtype) for _ in range(4)])
+    assert not judged(declared, planted(lambda f, x: f(x.flip(-1).double()).to(dtype))).findings
+    assert judged(declared, planted(lambda f, x: f(x) + 100)).failures
 
 
 def running_sum(x):
@@ -235,11 +235,10 @@ def running_sum(x):
 
 
 def test_adding_in_another_order_raises_no_alarm():
-    kind = declare(lambda: lambda x: x.sum(0), lambda: [torch.rand(4000, 2000)])
-    found = judged(kind, planted(lambda f, x: (f(x), running_sum(x))[1]))
-    assert said(found) == ""
-    assert "also sampled" in found.notes[-1]
-    assert judged(kind, planted(lambda f, x: f(x) * 1.00002)).failures
+    declared = declare(lambda: lambda x: x.sum(0), lambda: [torch.rand(4000, 2000)])
+    found = judged(declared, planted(lambda f, x: (f(x), running_sum(x))[1]))
+    assert not found.findings
+    assert judged(declared, planted(lambda f, x: f(x) * 1.00002)).failures
 
 
 def test_nor_does_it_inside_a_norm():
@@ -248,35 +247,29 @@ def test_nor_does_it_inside_a_norm():
         centred = x - running_sum(x[0].T)[:, None] / 4000
         return centred * (running_sum(centred[0].square().T)[:, None] / 4000 + 1e-5).rsqrt()
 
-    kind = declare(lambda: nn.InstanceNorm1d(32), lambda: [1 + torch.rand(1, 32, 4000)])
-    assert said(judged(kind, planted(by_running_sums))) == ""
-    assert judged(kind, planted(lambda f, x: f(x) + 1e-4)).failures
+    declared = declare(lambda: nn.InstanceNorm1d(32), lambda: [1 + torch.rand(1, 32, 4000)])
+    assert not judged(declared, planted(by_running_sums)).findings
+    assert judged(declared, planted(lambda f, x: f(x) + 1e-4)).failures
 
 
 def test_nor_in_the_gradients_of_a_batch_norm():
     def model():
         return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
 
-    assert said(judged(declare(model, lambda: [torch.randn(8, 3, 32, 32)], gradients=True), inductor())) == ""
+    assert not judged(declare(model, lambda: [torch.randn(8, 3, 32, 32)], gradients=True), inductor()).findings
 
 
 def test_an_output_much_smaller_than_its_inputs_is_judged_at_its_own_size():
-    kind = declare(lambda: lambda x: (x / 100).softmax(-1), lambda: [(255 * torch.rand(8, 100)).bfloat16()])
-    assert said(judged(kind, traced)) == ""
-    assert judged(kind, planted(lambda f, x: f(x) * 1.05)).failures
-
-
-def test_no_output_proves_nothing():
-    assert "incomplete error no output" in said(
-        judged(declare(run=lambda self, model, x: model(x).sum() and None), traced)
-    )
+    declared = declare(lambda: lambda x: (x / 100).softmax(-1), lambda: [(255 * torch.rand(8, 100)).bfloat16()])
+    assert not judged(declared, traced).findings
+    assert judged(declared, planted(lambda f, x: f(x) * 1.05)).failures
 
 
 def test_a_variants_bounds_replace_those_of_the_class():
-    kind = declare(bounds=Bounds(max=0), golden=lambda self, device: None)
+    declared = declare(bounds=Bounds(max=0), golden=lambda self, device: None)
     off = planted(lambda f, x: f(x) + 1e-3)
-    assert judged(kind, off).failures
-    assert said(judged(kind, Variant(off, bounds=Bounds(max=0.01)))) == ""
+    assert judged(declared, off).failures
+    assert not judged(declared, Variant(off, bounds=Bounds(max=0.01))).findings
 
 
 def test_the_fp32_loss_of_a_bf16_model_is_held_to_its_own_noise():
@@ -284,13 +277,13 @@ def test_the_fp32_loss_of_a_bf16_model_is_held_to_its_own_noise():
         def forward(self, x):
             return super().forward(x).float().square().mean()
 
-    kind = declare(lambda: Loss(64, 64).bfloat16(), lambda: [torch.randn(512, 64).bfloat16() for _ in range(8)])
+    declared = declare(lambda: Loss(64, 64).bfloat16(), lambda: [torch.randn(512, 64).bfloat16() for _ in range(8)])
 
     def otherwise_rounded(model, example):
         return traced(lambda x: (x @ model.weight.T + model.bias).float().square().mean())
 
-    assert not judged(kind, otherwise_rounded).findings
-    assert "failed error values" in said(judged(kind, planted(lambda compiled, x: compiled(x) * 1.003)))
+    assert not judged(declared, otherwise_rounded).findings
+    assert kinds(judged(declared, planted(lambda compiled, x: compiled(x) * 1.003))) == {("error", "values")}
 
 
 def test_a_weight_that_is_updated_without_a_gradient_is_compared_whole():
@@ -309,9 +302,9 @@ def test_a_weight_that_is_updated_without_a_gradient_is_compared_whole():
         compiled.average.data[3, 7] = 1e6
         return result
 
-    kind = declare(Averaging, gradients=True)
-    assert not judged(kind, traced).findings
-    assert re.search(r"parameter average: .* at \[3, 7\]", said(judged(kind, planted(stray))))
+    declared = declare(Averaging, gradients=True)
+    assert not judged(declared, traced).findings
+    assert first(judged(declared, planted(stray)), "kind", "path") == ("state", "parameter average")
 
 
 def test_a_write_that_the_sample_of_a_trainable_weight_misses_is_caught():
@@ -320,5 +313,7 @@ def test_a_write_that_the_sample_of_a_trainable_weight_misses_is_caught():
         compiled.weight.data[0, 1] += 1
         return result
 
-    kind = declare(lambda: nn.Linear(16, 4096), gradients=True)
-    assert "parameter weight: the candidate changed it" in said(judged(kind, planted(stray)))
+    declared = declare(lambda: nn.Linear(16, 4096), gradients=True)
+    assert ("state", "parameter weight") in [
+        (each.kind, each.path) for each in judged(declared, planted(stray)).failures
+    ]

@@ -4,14 +4,15 @@ import itertools
 
 import pytest
 import torch
-from projects import UNTIMED, qualify, write
 from torch import nn
-from trials import CPU, Net, declare, judged, planted, said, traced
+from trials import CPU, Net, caveats, declare, first, judged, kinds, planted, traced, trial
 
 from torchqual import aoti, inductor
 from torchqual._util.errors import DeclarationError
-from torchqual.declare.declaration import Subject, check_declaration
-from torchqual.record.reference import record_reference, with_replay
+from torchqual.declare.declaration import check_declaration
+from torchqual.declare.subject import Subject
+from torchqual.record.reference import record_reference
+from torchqual.record.replay import with_replay
 
 QUICK = inductor(backend="eager")
 
@@ -29,17 +30,17 @@ class Coder(nn.Module):
 
 @pytest.mark.parametrize("target", ["decode", "head"])
 def test_a_target_is_compiled_and_other_attributes_stay(target):
-    kind = declare(Coder, target=target, run=lambda self, model, x: model.decode(x) * model.scale)
-    assert said(judged(kind, QUICK)) == ""
+    declared = declare(Coder, target=target, run=lambda self, model, x: model.decode(x) * model.scale)
+    assert not judged(declared, QUICK).findings
 
 
 def test_compiling_another_method_than_the_one_that_runs_is_no_pass():
-    assert "not compiled" in said(judged(declare(Coder, target="decode"), traced))
+    assert kinds(judged(declare(Coder, target="decode"), traced)) == {("compiled_code_ran", "not compiled")}
 
 
 def test_inputs_may_be_keywords():
-    kind = declare(Coder, lambda: [{"x": torch.randn(2, 16), "shift": 1}], target="decode")
-    assert said(judged(kind, QUICK)) == ""
+    declared = declare(Coder, lambda: [{"x": torch.randn(2, 16), "shift": 1}], target="decode")
+    assert not judged(declared, QUICK).findings
 
 
 def test_the_example_is_the_pipelines_first_call_and_advances_no_state():
@@ -49,7 +50,7 @@ def test_the_example_is_the_pipelines_first_call_and_advances_no_state():
         self.count = getattr(self, "count", 0) + 1
         return model(x[:2] * 0 + self.count)
 
-    assert said(judged(declare(run=run), lambda model, example: (seen.append(example), traced(model))[1])) == ""
+    assert not judged(declare(run=run), lambda model, example: (seen.append(example), traced(model))[1]).findings
     assert torch.equal(seen[0].args[0], torch.ones(2, 16))
 
 
@@ -64,7 +65,9 @@ def test_an_eager_step_within_a_pipeline_is_no_pass():
         sides = itertools.cycle([traced(model), model])
         return lambda x: next(sides)(x)
 
-    assert "2 of the target's 4 calls ran eagerly" in said(judged(declare(run=rollout), every_other))
+    found = trial(declare(run=rollout), every_other)
+    assert first(found.judgement, "kind", "call") == ("not compiled", 1)
+    assert found.started.recording.calls[0].evidence.eager_target_calls == [2, 4]
 
 
 def test_replay_feeds_the_candidate_eagers_calls(tmp_path):
@@ -78,8 +81,8 @@ def test_replay_feeds_the_candidate_eagers_calls(tmp_path):
 
 
 def test_golden_runs_at_higher_precision_on_the_rounded_weights():
-    kind = declare(lambda: nn.Linear(16, 4).bfloat16(), lambda: [torch.randn(2, 16).bfloat16()])
-    subject = Subject(kind, CPU)
+    declared = declare(lambda: nn.Linear(16, 4).bfloat16(), lambda: [torch.randn(2, 16).bfloat16()])
+    subject = Subject(declared, CPU)
     side = subject.side()
     expected = side.model.float()(side.calls()[0][0][0].float())
     assert torch.equal(record_reference(subject).golden.calls[0].outputs["output"], expected)
@@ -92,13 +95,14 @@ def test_a_hard_coded_dtype_does_not_cost_the_golden():
 
     reference = record_reference(Subject(declare(lambda: Casting(16, 4).bfloat16()), CPU))
     assert reference.golden.calls[0].outputs["output"].dtype == torch.float32
-    assert "one operator at a time" in reference.notes[0]
+    assert len(reference.notes) == 1
 
 
 def test_without_golden_the_default_limits_still_catch_a_fault():
-    kind = declare(golden=lambda self, device: None)
-    assert "there is no golden" in judged(kind, traced).notes[0]
-    assert "by the default limits" in said(judged(kind, planted(lambda f, x: f(x) + 1e-3)))
+    declared = declare(golden=lambda self, device: None)
+    assert (judged(declared, QUICK).findings, caveats(judged(declared, QUICK))) == ([], {"no_golden"})
+    found = judged(declared, planted(lambda f, x: f(x) + 1e-3))
+    assert (kinds(found), found.measured[0].output.nearest.basis) == ({("error", "values")}, "direct")
 
 
 def differing_weights():
@@ -111,7 +115,7 @@ COUNT = itertools.count()
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"),
+    ("declared", "message"),
     [
         (declare(inputs=list), "gave no inputs"),
         (declare(inputs=lambda: torch.ones(3, 16)), "`inputs` gave a Tensor; give a list"),
@@ -124,9 +128,9 @@ COUNT = itertools.count()
         (declare(run=lambda self, model, x: x), "the pipeline never called the model"),
     ],
 )
-def test_a_wrong_model_or_input_says_how_to_mend_it(kind, message):
+def test_a_wrong_model_or_input_says_how_to_mend_it(declared, message):
     with pytest.raises(DeclarationError, match=message):
-        record_reference(Subject(kind, CPU))
+        record_reference(Subject(declared, CPU))
 
 
 @pytest.mark.parametrize(
@@ -155,23 +159,9 @@ def test_a_variant_that_returns_no_model_says_so(build, message):
         judged(Net, build)
 
 
-@pytest.mark.slow
-def test_a_pipeline_that_returns_only_labels_is_told_that_replay_sees_more(tmp_path):
-    write(
-        tmp_path,
-        """
-        class Labels(Net):
-            variants = {"hidden": off_by(1e-3)}
-
-            def run(self, model, x):
-                return model(x).argmax(-1)
-
-        class Replayed(Labels):
-            variants = {"seen": off_by(1e-3)}
-            replay = True
-        """,
-    )
-    ran = qualify(tmp_path, *UNTIMED)
-    assert ran.verdicts == {"hidden": "qualified", "seen": "failed"}
-    assert "`replay = True` compares" in " ".join(ran.result("hidden")["notes"])
-    assert "`replay = True` compares" not in " ".join(ran.result("seen")["notes"])
+def test_a_pipeline_that_returns_only_labels_gets_a_caveat_and_replay_sees_more(tmp_path):
+    labels, off = {"run": lambda self, model, x: model(x).argmax(-1)}, planted(lambda f, x: f(x) + 1e-3)
+    hidden = judged(declare(**labels), off)
+    assert (kinds(hidden), caveats(hidden)) == (set(), {"discrete_outputs"})
+    seen = judged(with_replay(Subject(declare(**labels, replay=True), CPU), tmp_path), off)
+    assert (kinds(seen), caveats(seen)) == ({("error", "values")}, set())

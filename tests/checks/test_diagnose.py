@@ -1,10 +1,10 @@
 """Diagnosis and the stand-alone script, on faults that are planted in the compiler's own stages."""
 
-import subprocess
-import sys
+import runpy
+import traceback
 
 import pytest
-from projects import UNTIMED, qualify, write
+from projects import UNTIMED, forked, qualify, write
 
 # Products need no C++ compiler, so the many builds of a diagnosis stay quick.
 PLANT = """
@@ -13,11 +13,12 @@ from torch._inductor import config
 
 def drop_bias(graph):
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.addmm.default):
-        if node.meta["val"].shape[1] == 7:
+        if node.meta.val.shape[1] == 7:
             node.kwargs = {"beta": 0}
 
 config.post_grad_custom_post_pass = drop_bias
 """
+
 SUITE = """
 import plant
 
@@ -45,24 +46,28 @@ def ran(tmp_path_factory):
 
 
 def test_the_stage_and_the_submodule_are_named(ran):
-    diagnosis = ran.result("jit")["diagnosis"]
-    assert (diagnosis["stage"], diagnosis["submodule"]) == ("Inductor", "2.0")
-    assert "the first wrong stage is Inductor" in ran.output
+    diagnosis = ran.result("jit").diagnosis
+    assert (diagnosis.stage, diagnosis.submodule) == ("Inductor", "2.0")
+    assert diagnosis.summary in ran.output
 
 
 def test_a_fault_of_the_variants_own_is_not_blamed_on_torch(ran):
-    assert ran.result("own")["diagnosis"]["stage"] is None
+    assert ran.result("own").diagnosis.stage is None
 
 
-@pytest.mark.slow
 def test_the_script_reproduces_the_fault_with_torch_alone(ran):
-    script = ran.folder / ran.result("jit")["failure_folder"] / "reproduce.py"
+    script = ran.folder / ran.result("jit").failure_folder / "reproduce.py"
     assert "torchqual" not in script.read_text()
 
-    def run(prelude):
-        code = f"{prelude}\nimport runpy\nrunpy.run_path({str(script)!r})"
-        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-        return done.returncode, done.stdout.splitlines()[-1][:14]
+    planted, clean = (forked(run_script, prelude, script, cwd=ran.folder)[0] for prelude in (PLANT, ""))
+    assert (planted, clean) == (1, 0)
 
-    assert run(PLANT) == (1, "Reproduced.")
-    assert run("") == (0, "Not reproduced")
+
+def run_script(prelude, script):
+    """A crash must not look like the script's own verdict."""
+    exec(prelude, {})
+    try:
+        runpy.run_path(str(script))
+    except Exception:
+        traceback.print_exc()
+    return 2

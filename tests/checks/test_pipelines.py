@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.nn.attention.flex_attention import flex_attention
-from trials import CPU, Net, declare, judged, planted, said, traced
+from trials import CPU, Net, declare, first, judged, kinds, planted, traced
 
 from torchqual import Example, aoti, inductor
 from torchqual._compat.inductor import inductor_fingerprint, inductor_settings
@@ -28,9 +28,9 @@ def mlp():
     ids=["cond", "flex_attention"],
 )
 def test_dynamo_inside_an_eager_operator_is_no_evidence(function):
-    kind = declare(lambda: function)
-    assert "not compiled" in said(judged(kind, lambda model, example: model))
-    assert said(judged(kind, traced)) == ""
+    declared = declare(lambda: function)
+    assert kinds(judged(declared, lambda model, example: model)) == {("compiled_code_ran", "not compiled")}
+    assert not judged(declared, traced).findings
 
 
 class Holder:
@@ -43,21 +43,21 @@ class Holder:
 
 @pytest.mark.parametrize("wrap", [lambda y: collections.deque([y]), lambda y: {0: y}.values(), Holder])
 def test_tensors_in_any_container_are_compared(wrap):
-    kind = declare(run=lambda self, model, x: wrap(model(x)))
-    assert said(judged(kind, traced)) == ""
-    assert "failed error values" in said(judged(kind, planted(lambda f, x: f(x) * 1.00002)))
+    declared = declare(run=lambda self, model, x: wrap(model(x)))
+    assert not judged(declared, traced).findings
+    assert kinds(judged(declared, planted(lambda f, x: f(x) * 1.00002))) == {("error", "values")}
 
 
 def test_an_overwritten_array_is_seen():
-    out, kind = torch.empty(8, 16), declare(run=lambda self, model, x: model(x).numpy())
-    assert said(judged(kind, traced)) == ""
-    assert "overwritten by a later call" in said(judged(kind, planted(lambda f, x: out.copy_(f(x)))))
+    out, declared = torch.empty(8, 16), declare(run=lambda self, model, x: model(x).numpy())
+    assert not judged(declared, traced).findings
+    assert kinds(judged(declared, planted(lambda f, x: out.copy_(f(x))))) == {("side_effects", "aliasing")}
 
 
 def test_outputs_inside_a_cache_object_can_be_copied():
     tensor = torch.ones(2)
-    first, holder = replace_tensors(torch.clone, (tensor, Holder(tensor)))
-    assert all(each is not tensor and torch.equal(each, tensor) for each in (first, holder.tensor))
+    copied, holder = replace_tensors(torch.clone, (tensor, Holder(tensor)))
+    assert all(each is not tensor and torch.equal(each, tensor) for each in (copied, holder.tensor))
 
 
 class Remembering(nn.Module):
@@ -81,7 +81,7 @@ def remembering(self, model, x):
 
 @pytest.mark.parametrize("build", [QUICK, traced, lambda model, example: traced(model.forward)])
 def test_attribute_state_is_one_and_the_same_for_hooks_and_the_pipeline(build):
-    assert said(judged(declare(Remembering, run=remembering), build)) == ""
+    assert not judged(declare(Remembering, run=remembering), build).findings
 
 
 def test_a_stand_in_leaves_the_originals_state_alone():
@@ -99,11 +99,10 @@ class Averaging(nn.Module):
         return self.total.add_(x).tanh()
 
 
-@pytest.mark.slow
 def test_a_reset_that_does_not_reach_a_package_fails():
-    kind = declare(Averaging, reset=lambda self, model: model.total.zero_())
-    assert said(judged(kind, QUICK)) == ""
-    assert "after `reset`, the first input gives another result" in said(judged(kind, aoti()))
+    declared = declare(Averaging, reset=lambda self, model: model.total.zero_())
+    assert not judged(declared, QUICK).findings
+    assert first(judged(declared, aoti()), "check", "call", "repeat", "cause") == ("error", 1, 1, "reset")
 
 
 def test_the_fp32_part_of_a_16_bit_model_is_judged_as_fp32():
@@ -115,14 +114,14 @@ def test_the_fp32_part_of_a_16_bit_model_is_judged_as_fp32():
         def forward(self, ids):
             return self.head(self.table(ids).float())
 
-    kind = declare(Mixed, lambda: [torch.randint(1000, (64,))])
-    assert said(judged(kind, planted(lambda f, x: f(x) * 1.000002))) == ""
-    assert judged(kind, planted(lambda f, x: f(x).bfloat16().float())).failures
+    declared = declare(Mixed, lambda: [torch.randint(1000, (64,))])
+    assert not judged(declared, planted(lambda f, x: f(x) * 1.000002)).findings
+    assert judged(declared, planted(lambda f, x: f(x).bfloat16().float())).failures
 
 
 def test_a_cached_model_is_left_in_its_own_dtype():
     load = functools.cache(mlp)
-    assert said(judged(declare(load), QUICK)) == ""
+    assert not judged(declare(load), QUICK).findings
     assert load()[0].weight.dtype == torch.float32
 
 
@@ -138,11 +137,11 @@ class Flipped(torch.autograd.Function):
 
 def test_input_gradients_are_compared_without_being_asked_for():
     found = judged(declare(gradients=True), planted(lambda f, x: f(Flipped.apply(x))))
-    assert "gradient of argument 0" in said(found)
+    assert first(found, "kind", "path") == ("gradient", "gradient of argument 0")
 
 
 def test_an_input_that_is_written_to_needs_no_gradient():
-    assert said(judged(declare(gradients=True, run=lambda self, model, x: model(x.mul_(2))), QUICK)) == ""
+    assert not judged(declare(gradients=True, run=lambda self, model, x: model(x.mul_(2))), QUICK).findings
 
 
 class Pipeline:
@@ -161,7 +160,7 @@ def closure():
 @pytest.mark.parametrize("model", [Pipeline, closure])
 def test_the_weights_of_a_plain_callable_are_found(model):
     found = judged(declare(model, gradients=True), planted(lambda f, x: Flipped.apply(f(x))))
-    assert "gradient of parameter net.0.weight" in said(found)
+    assert "gradient of parameter net.0.weight" in {each.path for each in found.failures}
 
 
 def test_a_variant_may_compile_a_part_of_a_plain_callable():
@@ -169,7 +168,7 @@ def test_a_variant_may_compile_a_part_of_a_plain_callable():
         model.net = traced(model.net)
         return model
 
-    assert said(judged(declare(Pipeline), build)) == ""
+    assert not judged(declare(Pipeline), build).findings
 
 
 def adam_step(self, model, x):
@@ -185,9 +184,11 @@ def test_a_usual_training_step_is_judged_by_its_gradients():
     def model():  # the first bias has no effect, so Adam steps on rounding alone
         return nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 4))
 
-    kind = declare(model, run=adam_step, gradients=True)
-    assert said(judged(kind, inductor(backend="aot_eager_decomp_partition"))) == ""
-    assert "failed gradients gradient: call 1" in said(judged(kind, planted(lambda f, x: Flipped.apply(f(x)))))
+    declared = declare(model, run=adam_step, gradients=True)
+    assert not judged(declared, inductor(backend="aot_eager_decomp_partition")).findings
+    assert ("gradient", 1) in {
+        (each.kind, each.call) for each in judged(declared, planted(lambda f, x: Flipped.apply(f(x)))).failures
+    }
 
 
 def test_training_still_shows_a_wrong_buffer_and_a_gradient_that_should_be_zero():
@@ -202,9 +203,11 @@ def test_training_still_shows_a_wrong_buffer_and_a_gradient_that_should_be_zero(
         model[0].bias.register_hook(lambda gradient: gradient + 1e-3)
         return traced(model)
 
-    kind = declare(model, run=adam_step, gradients=True)
-    assert "failed side_effects state: call 2, buffer 1.running_var" in said(judged(kind, drifting))
-    assert "failed gradients gradient: call 1, gradient of parameter 0.bias" in said(judged(kind, leaking))
+    declared = declare(model, run=adam_step, gradients=True)
+    assert first(judged(declared, drifting), "kind", "call", "path") == ("state", 2, "buffer 1.running_var")
+    assert (1, "gradient of parameter 0.bias") in {
+        (each.call, each.path) for each in judged(declared, leaking).failures
+    }
 
 
 class Pass(CustomGraphPass):

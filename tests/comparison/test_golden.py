@@ -9,7 +9,7 @@ from trials import CPU, declare, planted, traced
 
 from torchqual import Bounds, Lossy, Variant
 from torchqual.comparison.precision import FLOAT32
-from torchqual.declare.declaration import Subject
+from torchqual.declare.subject import Subject
 from torchqual.findings import Basis, Kind
 from torchqual.record.reference import record_reference
 from torchqual.trial.trial import run_trial

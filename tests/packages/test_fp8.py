@@ -25,7 +25,7 @@ from torchqual import (
 from torchqual._compat.inductor import inductor_fingerprint, inductor_settings
 from torchqual._util.errors import DeclarationError
 from torchqual._util.settings import read_settings
-from torchqual.declare.declaration import Subject
+from torchqual.declare.subject import Subject
 from torchqual.recipes import fp8 as recipe
 from torchqual.recipes.packages.aoti import export_program, package_key
 from torchqual.recipes.packages.shared_weights import WEIGHTS

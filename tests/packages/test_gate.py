@@ -89,7 +89,6 @@ def test_a_refused_lease_and_a_timeout_stay_eager():
     assert_untouched(model)
 
 
-@pytest.mark.slow
 def test_a_failure_during_the_swap_is_raised_even_without_strict():
     class Sealed(nn.ReLU):
         def __setattr__(self, name, value):

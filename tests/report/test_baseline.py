@@ -9,7 +9,7 @@ from projects import qualify, write
 from torchqual._util.errors import ReportError
 from torchqual.cli import main
 from torchqual.report import baseline
-from torchqual.report.files import read_report
+from torchqual.report.serialise import read_report
 
 SUITE = """
 AFTER = os.path.exists("after")
@@ -169,7 +169,6 @@ def test_a_baseline_saved_by_another_tool_reads_the_same(runs, tmp_path, encodin
     assert read_report(path) == runs[0].report
 
 
-@pytest.mark.slow
 def test_an_unchanged_run_passes_its_own_baseline_five_times(tmp_path):
     write(tmp_path, "class Steady(Net): variants = {'jit': inductor(), 'packaged': aoti()}")
     shutil.copy(qualify(tmp_path).folder / "qualification.json", tmp_path / "baseline.json")

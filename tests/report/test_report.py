@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 from projects import qualify, write
 
-from torchqual.report.files import read_report
 from torchqual.report.html import render
+from torchqual.report.serialise import read_report
 
 MARKUP = """<img src=x onerror="alert('x')">|**b** `c` [l](u) &amp; ]]>%0A\n::error::x"""
 SUITE = f"""

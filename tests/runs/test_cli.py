@@ -14,7 +14,7 @@ from torchqual._util.errors import DeclarationError
 from torchqual._util.hashing import hash_file
 from torchqual.cli import main
 from torchqual.loading import load_inputs
-from torchqual.report.files import read_report
+from torchqual.report.serialise import read_report
 
 CPU = torch.device("cpu")
 X = torch.arange(8.0).view(2, 4)
@@ -42,7 +42,6 @@ def test_check_needs_no_test_file_and_leaves_only_the_report(tmp_path):
     assert set(os.listdir()) - {"__pycache__"} == {"models.py", "reports"}
 
 
-@pytest.mark.slow
 def test_check_tells_the_shipped_package_from_a_stale_one(tmp_path):
     for name, seed in (("right's.pt2", 0), ("stale.pt2", 1)):
         aoti(path=name)(runpy.run_path("models.py")["build"](3, seed).eval(), Example((X,)))

@@ -4,8 +4,8 @@ import pytest
 from projects import UNTIMED, Ran, qualify, write
 
 from torchqual.cli import main
-from torchqual.report.files import read_report
-from torchqual.report.record import merge
+from torchqual.report.serialise import read_report
+from torchqual.report.verdict import merge
 
 EXPECTED = {"good": "qualified", "wrong": "failed", "elsewhere": "skipped"}
 
@@ -30,7 +30,6 @@ def builds(project):
     return sorted((project / "builds.log").read_text().split())
 
 
-@pytest.mark.slow
 def test_a_serial_run_builds_each_variant_once(project):
     assert qualify(project, *UNTIMED).verdicts == EXPECTED
     assert builds(project) == ["good", "wrong"]
@@ -43,7 +42,6 @@ def test_so_do_two_workers(project):
     assert "checks not measured: eager_latency, compiled_latency" in ran.output
 
 
-@pytest.mark.slow
 def test_so_do_two_shards_and_a_missing_one_is_incomplete(project):
     shards = [qualify(project, *UNTIMED, f"--qualify-shard={index}/2", report=f"shard{index}") for index in (1, 2)]
     assert builds(project) == ["good", "wrong"]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from projects import UNTIMED, command, qualify, write
 
-from torchqual.report.files import read_report
+from torchqual.report.serialise import read_report
 
 HANGING = """
 import subprocess

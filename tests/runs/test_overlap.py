@@ -6,7 +6,7 @@ import pytest
 from projects import UNTIMED, qualify, write
 from trials import CPU, Net
 
-from torchqual.declare.declaration import Subject
+from torchqual.declare.subject import Subject
 from torchqual.record.reference import record_reference, recorded_once
 
 HELPERS = """
@@ -48,7 +48,6 @@ def test_a_users_test_waits_only_for_its_own_variant_and_other_tests_for_all(tmp
     assert (ran.status, ran.verdicts) == (0, {"quick": "qualified", "slow": "qualified"})
 
 
-@pytest.mark.slow
 def test_a_warm_start_does_not_wait_for_the_longest_build(tmp_path):
     write(
         tmp_path,
@@ -67,7 +66,6 @@ def test_a_warm_start_does_not_wait_for_the_longest_build(tmp_path):
     assert (ran.status, ran.verdicts) == (0, {"quick": "qualified", "slow": "qualified"})
 
 
-@pytest.mark.slow
 def test_variants_share_their_eager_and_golden_results_also_in_sweeps(tmp_path):
     write(
         tmp_path,
@@ -116,7 +114,6 @@ def test_variants_share_their_eager_and_golden_results_also_in_sweeps(tmp_path):
     assert goldens == {"8-plain": 2, "8-rounded": 4, "1-plain": 1, "5-plain": 1, "1-rounded": 2, "5-rounded": 2}
 
 
-@pytest.mark.slow
 def test_a_sweep_takes_no_reference_that_a_patch_or_another_drawn_object_made(tmp_path):
     write(
         tmp_path,
@@ -155,7 +152,6 @@ def test_a_sweep_takes_no_reference_that_a_patch_or_another_drawn_object_made(tm
     assert [verdicts[name] for name in ("right", "one", "other", "wrong")] == [*["qualified"] * 3, "failed"]
 
 
-@pytest.mark.slow
 def test_a_sweep_on_shared_references_still_finds_a_fault(tmp_path):
     write(
         tmp_path,
@@ -193,7 +189,6 @@ def test_a_reference_that_cannot_be_stored_still_serves(tmp_path):
     assert not [file for file in tmp_path.iterdir() if file.suffix != ".lock"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("fixtures", "tunes"), [("compiled, benchmark", False), ("compiled", True)])
 def test_a_users_test_waits_for_all_builds_if_it_or_they_time_anything(tmp_path, fixtures, tunes):
     write(
@@ -222,7 +217,6 @@ def test_a_users_test_waits_for_all_builds_if_it_or_they_time_anything(tmp_path,
     assert qualify(tmp_path, *UNTIMED, "--qualify-jobs=3").status == 0
 
 
-@pytest.mark.slow
 def test_with_a_seat_for_each_no_build_waits_for_another_class_to_be_recorded(tmp_path):
     write(
         tmp_path,

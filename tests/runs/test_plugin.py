@@ -8,7 +8,7 @@ import torch
 from projects import UNTIMED, qualify, write
 
 from torchqual.execute.environment import describe_environment
-from torchqual.report.files import read_report
+from torchqual.report.serialise import read_report
 
 SUITE = """
 class AnyName(Net):
@@ -118,7 +118,6 @@ def test_compiler_settings_reach_the_children_and_a_deselected_failure_is_named(
     result.stdout.fnmatch_lines(["*a check that was left out would not have held: values: call 1*"])
 
 
-@pytest.mark.slow
 def test_a_known_failure_is_excused_until_it_passes(pytester):
     write(
         pytester.path,

@@ -8,7 +8,6 @@ import time
 
 import pytest
 from projects import UNTIMED, qualify, write
-
 from torchqual.execute.lineup import Lineup
 
 
@@ -49,7 +48,6 @@ def test_timing_waits_until_every_neighbour_is_still():
     assert overlaps == [0] * 5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "error",
     ["torch.OutOfMemoryError('no room')", "RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED')"],
@@ -101,7 +99,6 @@ def test_memory_that_a_neighbour_took_fails_nobody(tmp_path, error):
     assert "never enough" in ran.result("greedy")["reason"]
 
 
-@pytest.mark.slow
 def test_references_recorded_ahead_in_a_child_give_the_same_verdicts(tmp_path):
     write(
         tmp_path,
@@ -140,7 +137,6 @@ def test_references_recorded_ahead_in_a_child_give_the_same_verdicts(tmp_path):
     assert [os.path.basename(line) for line in recorders] == ["reference.job"]
 
 
-@pytest.mark.slow
 def test_a_retried_warm_start_is_a_first_one_again_and_wrong_declarations_stop_nobody(tmp_path):
     write(
         tmp_path,
@@ -192,7 +188,6 @@ def test_a_child_competes_for_cores_in_its_parents_session_but_has_no_terminal(t
     assert "No such device or address: '/dev/tty'" in log
 
 
-@pytest.mark.slow
 def test_the_workers_of_a_shorter_build_yield_to_those_of_a_longer_one(tmp_path):
     write(
         tmp_path,
@@ -217,7 +212,6 @@ def test_the_workers_of_a_shorter_build_yield_to_those_of_a_longer_one(tmp_path)
         assert (tmp_path / name).read_text() == f"{os.nice(0)} {min(19, os.nice(0) + more)}\n"
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info < (3, 11, 9), reason="torch compiles no candidate ahead on this Python")
 def test_a_candidate_that_torch_gave_up_waiting_for_gets_a_note(tmp_path):
     write(

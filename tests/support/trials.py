@@ -4,9 +4,12 @@ import torch
 from torch import nn
 
 from torchqual import Variant
-from torchqual.declare.declaration import Declaration, Subject
+from torchqual.declare.declaration import Declaration
+from torchqual.declare.subject import Subject
+from torchqual.judge import Judgement
 from torchqual.record.reference import record_reference
-from torchqual.trial.sweep import run_sweeps
+from torchqual.trial.setup import Setup
+from torchqual.trial.sweep import Sweeping, sweep
 from torchqual.trial.trial import run_trial
 
 CPU = torch.device("cpu")
@@ -40,22 +43,34 @@ def planted(fault):
     return build
 
 
-def _trial(kind, build):
-    subject = kind if isinstance(kind, Subject) else Subject(kind, CPU)
-    reference = record_reference(subject)
-    return subject, reference, run_trial(subject, Variant(build), reference)
+def trial(declared, build):
+    subject, variant = declared if isinstance(declared, Subject) else Subject(declared, CPU), Variant(build)
+    exact = record_reference(subject)
+    reference = record_reference(subject, variant.step, exact) if variant.lossy else exact
+    return run_trial(Setup.here(subject, variant, reference, exact))
 
 
-def judged(kind, build):
-    return _trial(kind, build)[2].judgement
+def judged(declared, build):
+    return trial(declared, build).judgement
 
 
-def swept(kind, build):
-    subject, reference, trial = _trial(kind, build)
-    assert not trial.judgement.findings
-    with trial.watch.active():
-        return run_sweeps(trial.candidate, reference, subject.example(), trial.watch)
+def swept(declared, build, memory=None):
+    """The sweep's judgement, and what it tried."""
+    sweeping, judgement = Sweeping(trial(declared, build), memory=memory), Judgement()
+    assert not sweeping.trial.judgement.findings
+    judgement.run(sweep, sweeping)
+    return judgement, sweeping
 
 
-def said(result):
-    return "\n".join(f"{each.status} {each.check} {each}" for each in result.findings)
+def kinds(judgement):
+    return {(finding.check, finding.kind) for finding in judgement.findings}
+
+
+def first(judgement, *fields):
+    """These fields of the first finding."""
+    return tuple(getattr(judgement.findings[0], field) for field in fields)
+
+
+def caveats(judgement):
+    """Without the one that dynamo's eager back end always gets."""
+    return {caveat.kind for caveat in judgement.caveats} - {"other_backend"}

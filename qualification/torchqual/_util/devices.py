@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -33,7 +34,7 @@ def own_random_state(device: torch.device) -> Iterator[None]:
 def random_position(device: torch.device) -> bytes:
     """Where torch's random streams stand."""
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return torch.cat(states).numpy().tobytes()
+    return b"".join(state.numpy().tobytes() for state in states)
 
 
 def synchronize(device: torch.device) -> None:
@@ -54,6 +55,15 @@ def triton_version() -> str | None:
 def memory_errors(device: torch.device) -> int:
     """How often this process has run out of device memory, also where that was handled."""
     return torch.cuda.memory_stats(device).get("num_ooms", 0) if device.type == "cuda" else 0
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where that only caused it. torch gives its libraries' failures no type of their own."""
+    while error is not None:
+        if isinstance(error, torch.OutOfMemoryError) or re.search("CUDA.* out of memory|_ALLOC_FAILED", str(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 @contextmanager

@@ -8,7 +8,21 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Fault:
+    """How a process went wrong, as the predicate of a sentence."""
+
+    text: str
+    timed_out: bool = False
+    killed: bool = False
+    """By SIGKILL, as when the machine runs out of memory."""
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def run_module(
@@ -21,7 +35,7 @@ def run_module(
     cancel: threading.Event | None = None,
     cwd: str | None = None,
     paused: Callable[[], bool] = lambda: False,
-) -> str | None:
+) -> Fault | None:
     """Run `python -m module argument` with this process's import path. Returns how it went wrong, or None.
 
     Time while `paused()` does not count toward the timeout.
@@ -57,9 +71,9 @@ def run_module(
             now = time.monotonic()
             spent, last = spent + (0.0 if paused() else now - last), now
             if timeout is not None and spent > timeout:
-                return f"timed out after {timeout:g} s"
+                return Fault(f"timed out after {timeout:g} s", timed_out=True)
             if cancel and cancel.is_set():
-                return "was cancelled"
+                return Fault("was cancelled")
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.1)
     finally:
@@ -74,8 +88,9 @@ def log_tail(log: Path, lines: int = 60) -> str:
         return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
 
 
-def _describe(status: int) -> str | None:
+def _describe(status: int) -> Fault | None:
+    if status - 128 == signal.SIGKILL:
+        return Fault("was killed by SIGKILL, as when the machine runs out of memory", killed=True)
     if status - 128 in set(signal.Signals):
-        name = signal.Signals(status - 128).name
-        return f"was killed by {name}" + (", as when the machine runs out of memory" if name == "SIGKILL" else "")
-    return f"exited with status {status}" if status else None
+        return Fault(f"was killed by {signal.Signals(status - 128).name}")
+    return Fault(f"exited with status {status}") if status else None

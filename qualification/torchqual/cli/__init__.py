@@ -3,29 +3,52 @@
 import argparse
 import os
 import shlex
-import subprocess
+import signal
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from torchqual._util.errors import ReportError
+from torchqual._util.report_files import DEFAULT_REPORT, PAGE, is_report_of
 from torchqual._util.version import __version__
 from torchqual.cli.scaffold import RECIPES, ScaffoldError, declaration_source
-from torchqual.report import baseline, github, record, terminal
-from torchqual.report.files import PAGE, read_report, write_report
+from torchqual.report import baseline, github, terminal, text, verdict
+from torchqual.report.folder import ReportFolder, replace_with_incomplete
+from torchqual.report.model import Verdict
+from torchqual.report.serialise import read_report
 
 
 def main(argv: list[str] | None = None) -> int:
     """Exits 0 for qualified or no regression, 1 otherwise, and 4 for a wrong call, as pytest does."""
+    given = sys.argv[1:] if argv is None else argv
     parser = _parser()
-    args, rest = parser.parse_known_args(argv)
+    try:
+        args, rest = parser.parse_known_args(given)
+    except SystemExit as refused:
+        if refused.code:
+            _withdraw_report(given)
+        raise
+    args.command = shlex.join(["torchqual", *given])
     if rest and args.run is not _check:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return args.run(args, [each for each in rest if each != "--"])
     except (ReportError, ScaffoldError, OSError) as error:
         print(f"torchqual: error: {error}", file=sys.stderr)
+        _withdraw_report(given)
         return 4
+
+
+def _withdraw_report(given: list[str]) -> None:
+    """A `check` that is refused must not leave an earlier verdict to be read as its own."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--qualify-report", nargs="?")
+    parser.add_argument("--qualify-baseline", nargs="?")
+    known = parser.parse_known_args(given)[0]
+    folder = Path(known.qualify_report or DEFAULT_REPORT).expanduser()
+    if given[:1] == ["check"] and not (known.qualify_baseline and is_report_of(Path(known.qualify_baseline), folder)):
+        replace_with_incomplete(folder, ["torchqual", *given])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     report.set_defaults(run=_report)
     report.add_argument("reports", nargs="+", type=Path, metavar="JSON", help="a report's JSON, or its folder")
     report.add_argument(
-        "-o", "--output", type=Path, default=Path("reports/latest"), metavar="DIR", help="default: reports/latest"
+        "-o", "--output", type=Path, default=Path("reports/merged"), metavar="DIR", help="default: reports/merged"
     )
 
     diff = commands.add_parser("diff", help="list what changed between two reports")
@@ -91,45 +114,45 @@ def _check(args: argparse.Namespace, pytest_args: list[str]) -> int:
         file = args.write or Path(scratch, "test_model.py")
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(source, encoding="utf-8")
-        # Without a kept file, the surrounding project's pytest settings and conftest.py have no say.
-        alone = (
-            []
-            if args.write
-            else ["-c", os.devnull, "--rootdir", scratch, "--confcutdir", scratch, "-p", "no:cacheprovider"]
-        )
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
+        arguments = [
             str(file),
             "-p",
             "torchqual.plugin",
             "-q",
             "--benchmark-quiet",
-            *alone,
-            *pytest_args,
+            f"--qualify-report={DEFAULT_REPORT}",
         ]
-        rerun = {} if args.write else {"TORCHQUAL_COMMAND": shlex.join(["torchqual", *sys.argv[1:]])}
-        return subprocess.run(command, env=os.environ | rerun).returncode
+        if not args.write:
+            # Without a kept file, the surrounding project's pytest settings and conftest.py have no say.
+            arguments += ["-c", os.devnull, "--rootdir", scratch, "--confcutdir", scratch, "-p", "no:cacheprovider"]
+            arguments += [f"--qualify-command={args.command}"]
+        return _run_pytest([*arguments, *pytest_args])
+
+
+def _run_pytest(arguments: list[str]) -> int:
+    """In this process, so that however it ends, its children end too. SIGTERM cleans up as Ctrl-C does."""
+    import pytest
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return int(pytest.main([*arguments, "-W", "ignore::pytest.PytestAssertRewriteWarning"]))
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _report(args: argparse.Namespace, _: list[str]) -> int:
-    merged = record.merge([read_report(path) for path in args.reports])
-    write_report(args.output, merged)
+    merged = verdict.merge([read_report(path) for path in args.reports])
+    with closing(ReportFolder(args.output)) as folder:
+        folder.write(merged)
     github.write_job_summary(merged)
-    print(
-        f"torchqual: {merged['verdict']}",
-        *terminal.summary(merged),
-        f"report: {args.output / PAGE}",
-        sep="\n",
-    )
-    return 0 if merged["verdict"] == "qualified" else 1
+    print(f"torchqual: {text.overall(merged)}", *terminal.summary(merged), f"report: {args.output / PAGE}", sep="\n")
+    return 0 if merged.verdict is Verdict.QUALIFIED else 1
 
 
 def _diff(args: argparse.Namespace, _: list[str]) -> int:
     changes = baseline.diff(read_report(args.old), read_report(args.new))
-    for regression, text in sorted(changes, key=lambda change: not change[0]):
-        print(f"{'regression' if regression else 'change':<10}  {terminal.printable(text)}")
-    worse = sum(regression for regression, _ in changes)
+    for change in sorted(changes, key=lambda change: not change.regression):
+        print(f"{'regression' if change.regression else 'change':<10}  {terminal.printable(change.text)}")
+    worse = sum(change.regression for change in changes)
     print(f"{len(changes)} changed, {worse} for the worse")
     return 1 if worse else 0

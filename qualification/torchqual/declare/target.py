@@ -13,6 +13,7 @@ from torch import nn
 from torchqual._util.errors import DeclarationError
 
 Call = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Function(nn.Module):
@@ -36,6 +37,11 @@ class Function(nn.Module):
 
 def as_model(model: Any, target: str) -> Any:
     return Function(model) if target == "forward" and callable(model) and not isinstance(model, nn.Module) else model
+
+
+def unwrapped(model: Any) -> Any:
+    """What `as_model` was given."""
+    return model._function if isinstance(model, Function) else model
 
 
 def locate(model: Any, target: str) -> tuple[Any, str]:

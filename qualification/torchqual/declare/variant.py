@@ -147,5 +147,14 @@ class Variant:
                 if name == "build" or not own:
                     object.__setattr__(self, name, getattr(inner, name))
 
+    @property
+    def is_recipe(self) -> bool:
+        """Whether its build is one of ours, which patch nothing that eager calls."""
+        return (getattr(self.build, "__module__", None) or "").startswith("torchqual.recipes.")
+
+    @property
+    def step(self) -> Callable[[Any], Any] | None:
+        return self.lossy.step if self.lossy else None
+
     def __call__(self, model: Any, example: Example) -> Any:
         return self.build(self.lossy.step(model) if self.lossy else model, example)

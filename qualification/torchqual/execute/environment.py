@@ -6,13 +6,13 @@ import platform
 import re
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from torchqual._util.devices import triton_version
+from torchqual._util.report_files import PAGE, RECORD
 from torchqual._util.version import __version__
-from torchqual.report.files import PAGE, RECORD
+from torchqual.report.model import Environment
 
 
 def resolve_device(requested: str | None, worker: int | None = None) -> torch.device:
@@ -41,22 +41,22 @@ def child_environment(device: torch.device, scratch: Path) -> dict[str, str]:
     return wanted
 
 
-def describe_environment(device: torch.device, root: Path, report: Path | None = None) -> dict[str, Any]:
+def describe_environment(device: torch.device, root: Path, report: Path | None = None) -> Environment:
     on_gpu = device.type == "cuda"
     commit = _output(["git", "rev-parse", "HEAD"], root)
     driver = _output(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], root) if on_gpu else None
-    return {
-        "device_name": torch.cuda.get_device_name(device) if on_gpu else _processor(),
-        "cores": len(os.sched_getaffinity(0)),
-        "driver": driver and driver.split()[0],
-        "cuda": torch.version.cuda,
-        "torch": str(torch.__version__),
-        "triton": triton_version(),
-        "python": platform.python_version(),
-        "torchqual": __version__,
-        "commit": commit,
-        "uncommitted_changes": bool(commit) and _has_changes(root, report),
-    }
+    return Environment(
+        device_name=torch.cuda.get_device_name(device) if on_gpu else _processor(),
+        cores=len(os.sched_getaffinity(0)),
+        driver=driver and driver.split()[0],
+        cuda=torch.version.cuda,
+        torch=str(torch.__version__),
+        triton=triton_version(),
+        python=platform.python_version(),
+        torchqual=__version__,
+        commit=commit,
+        uncommitted_changes=bool(commit) and _has_changes(root, report),
+    )
 
 
 def _has_changes(root: Path, report: Path | None) -> bool:

@@ -1,65 +1,69 @@
 """What a child process is told, and how it finds the declaration."""
 
-import importlib
 import importlib.util
-import json
 import sys
-import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torchqual.findings import CheckId, Phase
+from torchqual.findings.ids import TIMING_CHECKS
+
 
 @dataclass(frozen=True)
-class Job:
-    phase: str
-    """reference, build, warm, folder, artifacts or diagnose."""
+class Location:
+    """Where another process finds a declaration."""
+
     modules: list[tuple[str, str]]
     """Name and file of each conftest.py, and last of the test module."""
     names: list[str]
     """The path of attributes from that module to the class."""
-    variant: str
-    device: str
-    options: dict[str, Any]
-    settings: dict[str, Any]
-    compiler: str
-    """Dynamo's and Inductor's changed settings, pickled and in hexadecimal."""
-    shared: str
-    """The folder of what all the class's variants share."""
-    reference: str
-    unquantised: str
-    """The full-precision reference, which differs from `reference` for a lossy variant."""
-    folder: str
-    failures: str
-    """Where a failure leaves its tensors and script."""
-    sweep: bool = False
-    timed: bool = False
-    latency: bool = False
-    slack: int = 0
 
-    def save(self) -> Path:
-        path = Path(self.folder, f"{self.phase}.job")
-        path.write_text(json.dumps(asdict(self)))
-        return path
-
-    @classmethod
-    def load(cls, path: Path) -> "Job":
-        return cls(**json.loads(path.read_text()))
-
-    def file(self, suffix: str) -> Path:
-        return Path(self.folder, f"{self.phase}.{suffix}")
-
-    def wait_for_quiet(self) -> None:
-        """In the child: say that it is ready to time, and wait until the scheduler has let all the others be still."""
-        self.file("ready").touch()
-        while not self.file("go").exists():
-            time.sleep(0.02)
-
-    def declaration(self) -> Any:
+    def load(self) -> Any:
         modules = [_import(name, Path(file)) for name, file in self.modules]
         return reduce(getattr, self.names, modules[-1])
+
+
+@dataclass(frozen=True)
+class Folders:
+    shared: Path
+    """What all the class's variants share."""
+    own: Path
+    failures: Path
+    """Where a failure leaves its log, tensors and script."""
+    memory: Path | None = None
+    """Outlives the run, and keeps a sweep's failing input."""
+
+    @property
+    def exact_reference(self) -> Path:
+        """The one without any lossy step."""
+        return self.shared / "reference.pt"
+
+
+@dataclass(frozen=True)
+class Job:
+    phase: Phase
+    location: Location
+    variant: str
+    checks: frozenset[CheckId]
+    """Those whose tests will run."""
+    device: str
+    options: dict[str, Any]
+    settings: bytes
+    """torch's and the compiler's. They may name the user's classes, so they are unpickled after the declaration."""
+    environment: dict[str, str]
+    folders: Folders
+    reference: Path
+    priority_drop: int = 0
+
+    @property
+    def timed(self) -> bool:
+        return bool(self.checks & TIMING_CHECKS)
+
+    def file(self, suffix: str) -> Path:
+        return self.folders.own / f"{self.phase}.{suffix}"
 
 
 def _import(name: str, file: Path) -> ModuleType:

@@ -1,18 +1,20 @@
 """One variant of one declaration, as the scheduler sees it."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from torchqual._util.errors import DeclarationError
-from torchqual.declare.declaration import Declaration, check_declaration
+from torchqual.declare.declaration import CARRIERS, Declaration, check_declaration
 from torchqual.declare.variant import Variant
+from torchqual.execute.job import Folders, Location
+from torchqual.execute.result import PhaseResult
+from torchqual.findings import CheckId, Phase
+from torchqual.findings.ids import QUIET_CHECKS, TIMING_CHECKS
 from torchqual.record.reference import Reference
-from torchqual.report.files import read_json
 
 CONTEXT_BYTES = 2**30
-BUILD_COSTS = {"autotune": 3, "buckets": 2, "aoti": 1}
+TUNING_LENGTH, RECIPE_LENGTHS = 3, {"buckets": 2, "aoti": 1}
 
 
 def child_bytes(eager_peak: int) -> int:
@@ -23,37 +25,41 @@ def child_bytes(eager_peak: int) -> int:
 @dataclass
 class Task:
     label: str
-    kind: type[Declaration]
+    declared: type[Declaration]
     variant: str
-    modules: list[tuple[str, str]]
-    names: list[str]
-    shared: Path
-    folder: Path
-    failures: Path
-    sweep: bool = False
-    timed: bool = False
-    latency: bool = False
+    location: Location
+    folders: Folders
+    checks: frozenset[CheckId]
+    """The built-in checks whose tests will run."""
     wanted: bool = True
     """False where no test of it will run."""
-    warm: bool = False
-    """Whether a test will ask for the warm start."""
-    carried: tuple[str, ...] = ()
-    """The carried caches that a test will ask for."""
-    slack: int = 0
+    priority_drop: int = 0
     """How much shorter it is expected to be than the longest task of its run."""
 
     @property
-    def unquantised(self) -> Path:
-        return self.shared / "reference.pt"
+    def timed(self) -> bool:
+        return bool(self.checks & TIMING_CHECKS)
+
+    @property
+    def warm(self) -> bool:
+        """Whether a test will ask for the warm start."""
+        return bool(self.checks & {CheckId.RESTART, *QUIET_CHECKS})
+
+    @property
+    def carried(self) -> tuple[Phase, ...]:
+        """The starts from carried caches that a test will ask for."""
+        if CheckId.CARRIED_CACHE not in self.checks or self._valid_variant() is None:
+            return ()
+        return tuple(Phase(carrier) for carrier in CARRIERS if carrier in self.declared.carried_caches)
 
     @property
     def reference(self) -> Path:
         """Variants with the same lossy step share one."""
-        if not (lossy := check_declaration(self.kind, self.variant).lossy):
-            return self.unquantised
-        variants = (self.kind.variants or {}).values()
+        if not (lossy := check_declaration(self.declared, self.variant).lossy):
+            return self.folders.exact_reference
+        variants = (self.declared.variants or {}).values()
         steps = [id(each.lossy.step) for each in variants if isinstance(each, Variant) and each.lossy]
-        return self.shared / f"reference-{steps.index(id(lossy.step))}.pt"
+        return self.folders.shared / f"reference-{steps.index(id(lossy.step))}.pt"
 
     @cached_property
     def need(self) -> int:
@@ -66,13 +72,23 @@ class Task:
 
         A carried cache adds a start after the build.
         """
-        with suppress(DeclarationError):
-            settings = repr(check_declaration(self.kind, self.variant).settings)
-            return sum(cost for word, cost in BUILD_COSTS.items() if word in settings) + len(self.carried)
-        return 0
+        if (variant := self._valid_variant()) is None:
+            return 0
+        settings = {**variant.settings, **(variant.settings.get("options") or {})}
+        tunes = settings.get("max_autotune") or settings.get("mode") in ("max-autotune", "max-autotune-no-cudagraphs")
+        return (TUNING_LENGTH if tunes else 0) + RECIPE_LENGTHS.get(settings.get("recipe", ""), 0) + len(self.carried)
+
+    def has(self, phase: Phase) -> bool:
+        return (self.folders.own / f"{phase}.done").exists()
 
     @property
     def built(self) -> bool:
-        """Whether the build made all its calls, without which no later phase runs."""
-        record = read_json(self.folder / "build.json")["record"]
-        return "outputs" in record and record["calls_made"] == record["calls"]
+        result = PhaseResult.kept(self.folders.own, Phase.BUILD)
+        return result is not None and result.made_all_calls
+
+    def _valid_variant(self) -> Variant | None:
+        """The variant's tests say what is wrong with any other."""
+        try:
+            return check_declaration(self.declared, self.variant)
+        except DeclarationError:
+            return None

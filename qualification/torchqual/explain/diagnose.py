@@ -10,15 +10,19 @@ from torch import nn
 from torchqual._compat.dynamo import recompile_limit
 from torchqual._compat.inductor import bisect_compiler, inductor_settings
 from torchqual._util.devices import release_memory
-from torchqual.declare.declaration import Subject
+from torchqual.declare.subject import Subject
 from torchqual.declare.target import locate, modules_of
-from torchqual.declare.variant import Example, Variant
+from torchqual.declare.variant import Example
+from torchqual.findings import Kind
 from torchqual.recipes.stand_ins.lending import lending_stand_in
-from torchqual.record.reference import Reference
+from torchqual.report.measured import Diagnosis
+from torchqual.trial.setup import Setup
+from torchqual.trial.stages import Blame, Stage
 from torchqual.trial.trial import run_trial
 
 STAGES = {"eager": "capture", "aot_eager_decomp_partition": "AOTAutograd", "inductor": "Inductor"}
-CURES: list[dict[str, Any]] = [
+Cure = dict[str, bool | int]
+CURES: list[Cure] = [
     {"pattern_matcher": False},
     {"joint_graph_constant_folding": False},
     {"emulate_precision_casts": True},
@@ -30,21 +34,21 @@ CURES: list[dict[str, Any]] = [
 Build = Callable[[Any, Example], Any]
 
 
-def diagnose(
-    subject: Subject, variant: Variant, reference: Reference, progress: Callable[[str], None]
-) -> dict[str, Any]:
+def diagnose(setup: Setup) -> Diagnosis:
+    variant = setup.variant
     kwargs = {key: variant.settings[key] for key in ("mode", "options", "dynamic") if key in variant.settings}
 
-    def is_right(build: Build, label: str, settings: dict[str, Any] | None = None) -> bool:
-        progress(f"diagnosing: {label}")
+    def is_right(build: Build, label: str, settings: Cure | None = None) -> bool:
+        setup.progress(Stage(f"diagnosing: {label}", Blame.NOBODY))
         release_memory()
+        fresh = Setup.here(setup.subject, replace(variant, build=build), setup.reference, setup.exact)
         # Layers of one class share their code, and so its recompile limit.
         with inductor_settings(settings or {}), recompile_limit(256):
             try:
-                found = run_trial(subject, replace(variant, build=build), reference).judgement
-            except Exception:
+                found = run_trial(replace(fresh, eager=setup.eager)).judgement
+            except Exception:  # a stage that cannot compile the model is a wrong one
                 return False
-        return all(finding.kind == "not compiled" for finding in found.failures)
+        return all(finding.kind is Kind.NOT_COMPILED for finding in found.failures)
 
     def compiling(backend: str, names: list[str] | None = None) -> Build:
         def build(model: Any, example: Example) -> Any:
@@ -56,25 +60,26 @@ def diagnose(
         return build
 
     backend = next((name for name, stage in STAGES.items() if not is_right(compiling(name), stage)), None)
-    result: dict[str, Any] = {"stage": STAGES.get(backend or ""), "submodule": None, "subsystem": None, "cures": []}
+    cures, submodule, subsystem = [], None, None
     if backend in (None, "inductor"):
-        result["cures"] = [cure for cure in CURES if is_right(variant.build, f"trying {cure}", cure)]
+        cures = [cure for cure in CURES if is_right(variant.build, f"trying {cure}", cure)]
     if backend:
-        path = _narrow(
-            subject, lambda names: not is_right(compiling(backend, names), f"compiling only {', '.join(names)}")
+        submodule = _narrow(
+            setup.subject, lambda names: not is_right(compiling(backend, names), f"compiling only {', '.join(names)}")
         )
-        result["submodule"] = path
-        if backend != "eager":
-            only = compiling("inductor", [path] if path else None)
-            bisected = bisect_compiler(lambda: is_right(only, "torch's compiler bisector"))
-            result["subsystem"] = bisected and bisected[1]
-    return result | {"summary": _summary(result)}
+    if backend not in (None, "eager"):
+        only = compiling("inductor", [submodule] if submodule else None)
+        if bisected := bisect_compiler(lambda: is_right(only, "torch's compiler bisector")):
+            _, subsystem, _ = bisected
+    stage = STAGES[backend] if backend else None
+    summary = _summary(stage, subsystem, submodule, cures)
+    return Diagnosis(stage=stage, subsystem=subsystem, submodule=submodule, cures=cures, summary=summary)
 
 
 def _narrow(subject: Subject, is_wrong: Callable[[list[str]], bool]) -> str | None:
     """The deepest submodule that gives the fault when it alone is compiled, found by halving."""
     model = subject.side().model
-    owner, _ = locate(model, subject.kind.target)
+    owner, _ = locate(model, subject.declared.target)
     modules = {
         prefix + name: module for prefix, root in modules_of(model).items() for name, module in root.named_modules()
     }
@@ -96,15 +101,12 @@ def _narrow(subject: Subject, is_wrong: Callable[[list[str]], bool]) -> str | No
         found = path = group[0]
 
 
-def _summary(result: dict[str, Any]) -> str:
-    if result["stage"]:
-        parts = [
-            f"the first wrong stage is {result['stage']}" + (f" ({result['subsystem']})" if result["subsystem"] else "")
-        ]
-        parts.append(f"in the submodule {result['submodule']}" if result["submodule"] else "in no single submodule")
+def _summary(stage: str | None, subsystem: str | None, submodule: str | None, cures: list[Cure]) -> str:
+    if stage:
+        named = f"{stage} ({subsystem})" if subsystem else stage
+        place = f"the submodule {submodule}" if submodule else "no single submodule"
+        found = f"the first wrong stage is {named}, in {place}"
     else:
-        parts = ["plain torch.compile is right at every stage, so suspect the variant's own code, settings or package"]
-    cures = [", ".join(f"{key}={value}" for key, value in cure.items()) for cure in result["cures"]]
-    return ", ".join(parts) + (
-        f"; cured by the Inductor setting {' or '.join(cures)}" if cures else "; no common setting cures it"
-    )
+        found = "plain torch.compile is right at every stage, so suspect the variant's own code, settings or package"
+    settings = " or ".join(", ".join(f"{key}={value}" for key, value in cure.items()) for cure in cures)
+    return f"{found}; cured by the Inductor setting {settings}" if cures else f"{found}; no common setting cures it"

@@ -2,7 +2,6 @@
 
 import base64
 import math
-from typing import Any
 
 import cv2
 import numpy as np
@@ -10,61 +9,63 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchqual.judge.judge import Judgement
-from torchqual.record.observe import Recording
+from torchqual.findings import CheckId
+from torchqual.judge import Judgement, Measurement
+from torchqual.record.recording import Recording
 from torchqual.record.reference import Reference
+from torchqual.report.measured import Image, Picture, Series, Steps
 
 SIDE, POINTS, STEPS = 288, 200, 128
 
 
-def picture(judgement: Judgement, candidate: Recording, reference: Reference) -> dict[str, Any] | None:
+def picture(judgement: Judgement, candidate: Recording, reference: Reference) -> Picture | None:
     """Of the output nearest its limit; where all hold, an image is preferred."""
-    outputs = [(call, output) for check, call, output in judgement.measured if check == "error" and output.nearest]
-    if not outputs:
+    measured = [each for each in judgement.measured if each.check is CheckId.ERROR and each.output.nearest]
+    if not measured:
         return None
-
-    def rank(entry: Any) -> tuple[bool, bool, float]:
-        return not entry[1].nearest.held, _is_image(entry[1].shape), entry[1].nearest.used
-
-    call, output = max(outputs, key=rank)
-    ours, theirs = (_real(side.calls[call - 1].outputs[output.path]) for side in (candidate, reference.eager))
-    golden = (
-        reference.golden.calls[call - 1].outputs.get(output.path)
-        if reference.golden and output.noise is not None
-        else None
-    )
+    chosen = max(measured, key=_rank)
+    output, call = chosen.output, candidate.find(chosen.call, chosen.repeat)
+    eager = call and reference.counterpart(reference.eager, call)
+    assert call
+    assert eager
+    truth = None if output.noise is None else reference.counterpart(reference.golden, call)
+    ours, theirs = _real(call.outputs[output.path]), _real(eager.outputs[output.path])
     worst = output.worst or (0,) * ours.ndim
-    result: dict[str, Any] = {
-        "call": call,
-        "path": output.path,
-        "worst": list(output.worst),
-        "against": "eager" if golden is None else "golden",
-    }
-    result["octaves"] = {side: sorted(counts.items()) for side, counts in output.octaves.items()}
-    if _is_image(output.shape):
-        result["image"] = _image(ours, theirs, worst)
-    else:
-        first = max(0, min(worst[-1] - POINTS // 2, ours.shape[-1] - POINTS))
-        lines = {
-            name: _finite(side[worst[:-1]][first : first + POINTS]).tolist()
-            for name, side in (("compiled", ours), ("eager", theirs))
-        }
-        result["series"] = {"first": first, **lines}
-    steps = _steps(ours, theirs, None if golden is None else _real(golden))
-    by_call = [(number, each) for number, each in outputs if each.path == output.path]
-    if len(by_call) > 1 and not (steps and "image" in result):
-        errors = [
-            next((limit.measured for limit in each.limits if limit.statistic == "mean"), each.mean)
-            for _, each in by_call
-        ]
-        noise = [each.noise for _, each in by_call]
-        steps = {
-            "label": "call",
-            "index": [number for number, _ in by_call],
-            "candidate": errors,
-            "eager": None if None in noise else noise,
-        }
-    return result | {"steps": steps}
+    image = _image(ours, theirs, worst) if _is_image(output.shape) else None
+    steps = _steps(ours, theirs, _real(truth.outputs[output.path]) if truth else None)
+    by_call = [each for each in measured if each.output.path == output.path and not each.repeat]
+    return Picture(
+        call=chosen.call,
+        path=output.path,
+        worst=output.worst,
+        against="golden" if truth else "eager",
+        octaves={side: sorted(counts.items()) for side, counts in output.octaves.items()},
+        steps=_by_call(by_call) if len(by_call) > 1 and not (steps and image) else steps,
+        image=image,
+        series=None if image else _series(ours, theirs, worst),
+    )
+
+
+def _rank(measurement: Measurement) -> tuple[bool, bool, float]:
+    nearest = measurement.output.nearest
+    assert nearest
+    return not nearest.held, _is_image(measurement.output.shape), nearest.used
+
+
+def _series(ours: Tensor, theirs: Tensor, worst: tuple[int, ...]) -> Series:
+    first = max(0, min(worst[-1] - POINTS // 2, ours.shape[-1] - POINTS))
+    compiled, eager = (_finite(side[worst[:-1]][first : first + POINTS]).tolist() for side in (ours, theirs))
+    return Series(first=first, compiled=compiled, eager=eager)
+
+
+def _by_call(measured: list[Measurement]) -> Steps:
+    outputs = [each.output for each in measured]
+    errors = [
+        next((limit.measured for limit in each.limits if limit.statistic == "mean"), each.mean) for each in outputs
+    ]
+    noise = [each.noise for each in outputs if each.noise is not None]
+    index = [each.call for each in measured]
+    return Steps(label="call", index=index, candidate=errors, eager=noise if len(noise) == len(errors) else None)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ def _is_image(shape: tuple[int, ...]) -> bool:
     return _channels_trail(shape) or (len(shape) >= 3 and min(shape[-2:]) >= 16 and (len(shape) > 3 or shape[0] == 3))
 
 
-def _image(ours: Tensor, theirs: Tensor, worst: tuple[int, ...]) -> dict[str, Any]:
+def _image(ours: Tensor, theirs: Tensor, worst: tuple[int, ...]) -> Image:
     if _channels_trail(tuple(ours.shape)):
         ours, theirs, worst = ours.movedim(-1, -3), theirs.movedim(-1, -3), (*worst[:-3], worst[-1], *worst[-3:-1])
     colour = next(
@@ -102,14 +103,14 @@ def _image(ours: Tensor, theirs: Tensor, worst: tuple[int, ...]) -> dict[str, An
     def shown(side: Tensor) -> str:
         return _encode((F.avg_pool2d(side, kernel, ceil_mode=True) - low) / (high - low or 1), ".jpg")
 
-    return {
-        "eager": shown(theirs),
-        "compiled": shown(ours),
-        "error": _encode(error / (float(error.max()) or 1), ".png"),
-        "error_max": float(error.max()),
-        "size": [height, width],
-        "mark": list(worst[-2:]),
-    }
+    return Image(
+        eager=shown(theirs),
+        compiled=shown(ours),
+        error=_encode(error / (float(error.max()) or 1), ".png"),
+        error_max=float(error.max()),
+        size=(height, width),
+        mark=(worst[-2], worst[-1]),
+    )
 
 
 def _encode(image: Tensor, extension: str) -> str:
@@ -117,7 +118,7 @@ def _encode(image: Tensor, extension: str) -> str:
     return base64.b64encode(cv2.imencode(extension, np.ascontiguousarray(pixels))[1].tobytes()).decode()
 
 
-def _steps(ours: Tensor, theirs: Tensor, golden: Tensor | None) -> dict[str, Any] | None:
+def _steps(ours: Tensor, theirs: Tensor, golden: Tensor | None) -> Steps | None:
     """Mean error along the frame axis of a video, or else the first axis that has a length."""
     video = (
         ours.ndim == 5 and ours.shape[2] > 1 and ours.shape[2] != ours.shape[1] and ours.shape[1] in (1, 3, 4, 16, 32)
@@ -132,9 +133,9 @@ def _steps(ours: Tensor, theirs: Tensor, golden: Tensor | None) -> dict[str, Any
         return [float((_finite(side.select(axis, at)) - _finite(truth.select(axis, at))).abs().mean()) for at in index]
 
     label = "frame" if video else f"index on axis {axis}"
-    return {
-        "label": label,
-        "index": list(index),
-        "candidate": errors(ours),
-        "eager": None if golden is None else errors(theirs),
-    }
+    return Steps(
+        label=label,
+        index=list(index),
+        candidate=errors(ours),
+        eager=None if golden is None else errors(theirs),
+    )

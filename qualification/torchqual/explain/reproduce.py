@@ -10,44 +10,37 @@ from torch import Tensor, nn
 
 from torchqual._compat.tensors import pytree
 from torchqual._util.errors import first_line
+from torchqual._util.files import private_folder
 from torchqual._util.tree import clone, tensors_in
-from torchqual.declare.declaration import Arguments
-from torchqual.declare.target import entry, locate, modules_of, weights_of
-from torchqual.judge.judge import Judgement
-from torchqual.record.observe import Recording, name_arguments
-from torchqual.record.reference import Reference, record_target_calls
-from torchqual.trial.candidate import Candidate
+from torchqual.declare.target import Arguments, entry, locate, modules_of, weights_of
+from torchqual.record.calling import name_arguments
+from torchqual.record.replay import record_target_calls
+from torchqual.runtimes.aoti import PackageRuntime
+from torchqual.trial.setup import Setup
+from torchqual.trial.trial import Trial
 
 MOST_BYTES = 2**29
 MOST_CALLS = 16
 
 
-def leave_reproduction(
-    folder: Path,
-    candidate: Candidate,
-    judgement: Judgement,
-    recording: Recording,
-    reference: Reference,
-    calls: list[Arguments],
-    swept: Arguments | None,
-) -> list[str]:
+def leave_reproduction(folder: Path, trial: Trial, swept: Arguments | None) -> list[str]:
     """`swept` is the failing input of a sweep. Returns notes on what could not be written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    number = min((finding.call for finding in judgement.failures if finding.call), default=1)
+    recording, reference, calls = trial.started.recording, trial.setup.reference, trial.started.calls
+    places = [(finding.repeat, finding.call) for finding in trial.judgement.failures if finding.call]
+    repeat, number = min(places, default=(0, 1))
     calls = [calls[0], swept] if swept else calls[:number]
-    tensors: dict[str, Any] = {"inputs": name_arguments(*calls[-1]).tensors()}
-    for name, side in (("eager", reference.eager), ("compiled", recording), ("golden", reference.golden)):
-        if side and not swept and number <= len(side.calls):
-            call = side.calls[number - 1]
-            tensors[name] = call.outputs.tensors() | call.written.tensors() | call.gradients.tensors()
+    tensors = {"inputs": name_arguments(calls[-1]).tensors()}
+    if not swept and (ours := recording.find(number, repeat)):
+        eager, golden = (reference.counterpart(side, ours) for side in (reference.eager, reference.golden))
+        for name, call in (("eager", eager), ("compiled", ours), ("golden", golden)):
+            if call:
+                tensors[name] = call.outputs.tensors() | call.written.tensors() | call.gradients.tensors()
     if (size := sum(tensor.nbytes for tensor in tensors_in(tensors).values())) > MOST_BYTES:
         return [f"the failure's tensors were not saved: {size / 2**20:.0f} MiB is over {MOST_BYTES // 2**20}"]
-    torch.save(tensors, folder / "tensors.pt")
+    torch.save(tensors, private_folder(folder) / "tensors.pt")
     try:
-        _write_script(
-            folder, candidate, calls, reference, packaged=bool(recording.calls[0].evidence.entries["package"])
-        )
-    except Exception as error:
+        _write_script(folder, trial.setup, calls * (repeat + 1), packaged=PackageRuntime.name in recording.ran)
+    except Exception as error:  # many models do not export
         return [f"no stand-alone script was written: {first_line(error)}"]
     return []
 
@@ -73,14 +66,12 @@ class _Flat(nn.Module):
         return tuple(tensors_in(self.run(tensors)).values())
 
 
-def _write_script(
-    folder: Path, candidate: Candidate, calls: list[Arguments], reference: Reference, *, packaged: bool
-) -> None:
-    subject, settings = candidate.side.subject, candidate.variant.settings
-    side = subject.side(candidate.step)
+def _write_script(folder: Path, setup: Setup, calls: list[Arguments], *, packaged: bool) -> None:
+    subject, settings = setup.subject, setup.variant.settings
+    side = subject.side(setup.variant.step)
     if (size := sum(weight.nbytes for weight in weights_of(side.model).values())) > MOST_BYTES:
         raise ValueError(f"the weights' {size / 2**20:.0f} MiB is over {MOST_BYTES // 2**20}")
-    made = record_target_calls(side, clone(calls))[0][-MOST_CALLS:]
+    made = record_target_calls(side, [clone(call) for call in calls])[0][-MOST_CALLS:]
 
     def tensors(call: Arguments) -> list[Tensor]:
         return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor)]
@@ -89,7 +80,7 @@ def _write_script(
         return [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in pytree.tree_leaves(call)]
 
     def export(call: Arguments, name: str) -> None:
-        flat = _Flat(subject.side(candidate.step).model, subject.kind.target, call)
+        flat = _Flat(subject.side(setup.variant.step).model, subject.declared.target, call)
         torch.export.save(
             torch.export.export(flat, tuple(tensor.detach().clone() for tensor in tensors(call))), folder / name
         )
@@ -105,8 +96,8 @@ def _write_script(
     script = template.render(
         version=str(torch.__version__),
         packaged=packaged,
-        gradients=subject.kind.gradients,
-        tolerance=reference.precision.direct[2],
+        gradients=subject.declared.gradients,
+        tolerance=setup.reference.precision.direct[2],
         compile_kwargs=pprint.pformat(
             {key: settings[key] for key in known if isinstance(settings.get(key), str | bool | dict)}
         ),

@@ -1,6 +1,5 @@
 """The start-up gate: compile and validate in a worker, and only then swap the service's model."""
 
-import json
 import logging
 import os
 import tempfile
@@ -16,11 +15,14 @@ from torch import nn
 
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import DeclarationError, GateError, first_line
+from torchqual._util.files import read_pickle
 from torchqual._util.process import log_tail, run_module
 from torchqual._util.settings import read_settings
 from torchqual._util.tree import as_calls, tensors_in
 from torchqual.comparison import Bounds
 from torchqual.declare.target import locate, weights_of
+from torchqual.findings import Caveat, Finding, Kind
+from torchqual.gate.job import GateJob, Validated
 from torchqual.recipes.packages.aoti import signed_as
 from torchqual.recipes.packages.handle import Package
 from torchqual.recipes.stand_ins.weights import release_weights
@@ -39,6 +41,8 @@ class GateResult:
     reused: bool = False
     compile_s: float = 0.0
     released_bytes: int = 0
+    caveats: tuple[Caveat, ...] = ()
+    """Why the validation is weaker than it could be."""
 
 
 def startup_gate(
@@ -74,28 +78,20 @@ def startup_gate(
         raise DeclarationError(f"`keep` names {unknown}, but the target has no such weight or submodule")
     devices = [tensor.device for tensor in (*weights_of(owner).values(), *tensors_in(calls).values())]
     device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
-    job = {
-        "model": model,
-        "calls": calls,
-        "run": run,
-        "target": target,
-        "bounds": bounds,
-        "dynamic_shapes": dynamic_shapes,
-        "options": dict(options or {}),
-        "cache": None if cache is None else Path(cache).resolve(),
-        "device": device,
-        "settings": read_settings(),
-    }
+    cache_folder = None if cache is None else Path(cache).resolve()
+    job = GateJob(
+        calls, run, target, bounds, dynamic_shapes, dict(options or {}), cache_folder, device, read_settings()
+    )
 
-    def build_and_validate() -> dict[str, Any]:
-        return _run_worker(job, timeout)
+    def build_and_validate() -> Validated:
+        return _run_worker(model, job, timeout)
 
     started = time.perf_counter()
     try:
         built = (lease(build_and_validate) if lease else build_and_validate)()
-        if "failure" in built:
-            raise GateError(built["failure"])
-        handle = signed_as(Package(built["package"]), current)
+        if built.findings or built.package is None:
+            raise GateError(f"the package was not validated: {built.findings[0]}")
+        handle = signed_as(Package(built.package), current)
         if lease is None:  # outside a lease there may be no GPU to load it on
             handle.load(device)
     except Exception as error:
@@ -114,22 +110,25 @@ def startup_gate(
         raise GateError(f"the swap failed part-way, so the model must not be used: {first_line(error)}") from error
     logger.info(
         "back end: aoti, %s in %.1f s, validated on %d calls; released %.1f MiB of eager weights; package %s",
-        "reused" if built["reused"] else "compiled",
-        built["compile_s"],
+        "reused" if built.reused else "compiled",
+        built.compile_s,
         len(calls),
         released / 2**20,
         handle.path,
     )
-    return GateResult("aoti", None, handle.path, built["reused"], built["compile_s"], released)
+    for caveat in built.caveats:
+        logger.warning("validated with a caveat: %s", caveat)
+    return GateResult("aoti", None, handle.path, built.reused, built.compile_s, released, tuple(built.caveats))
 
 
-def _run_worker(job: dict[str, Any], timeout: float | None) -> dict[str, Any]:
-    """Returns plain data, which a lease can carry out of its own process."""
+def _run_worker(model: Any, job: GateJob, timeout: float | None) -> Validated:
     with tempfile.TemporaryDirectory(prefix="torchqual-gate-") as scratch:
         folder = Path(scratch)
         # cloudpickle also carries lambdas, and classes that a service defines in its main script.
-        torch.save(job, folder / "job.pt", pickle_module=cloudpickle, pickle_protocol=4)
+        for name, value in (("model.pt", model), ("job.pt", job)):
+            torch.save(value, folder / name, pickle_module=cloudpickle, pickle_protocol=4)
         fault = run_module("torchqual.gate.worker", folder, folder / "log", timeout=timeout)
-        if fault or not (folder / "result.json").exists():
-            return {"failure": f"the worker {fault or 'ended early'}\n{log_tail(folder / 'log', 20)}"}
-        return json.loads((folder / "result.json").read_text())
+        if fault or not (folder / "result").exists():
+            text = f"the worker {fault or 'ended early'}\n{log_tail(folder / 'log', 20)}"
+            return Validated(findings=[Finding(None, Kind.CRASH, text)])
+        return read_pickle(folder / "result")

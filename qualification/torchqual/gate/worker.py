@@ -1,65 +1,57 @@
-"""The start-up gate's worker process: build the package, and compare it with eager."""
+"""The start-up gate's worker process: build the package, and put it before the suite's own judge."""
 
-import json
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchqual._util.devices import release_memory, seed_everything
+from torchqual._util.files import write_pickle
 from torchqual._util.settings import apply_settings
-from torchqual._util.tree import Flat, clone, snapshot
-from torchqual.comparison import compare
-from torchqual.declare.target import entry
-from torchqual.declare.variant import capture
+from torchqual.declare.declaration import Declaration
+from torchqual.declare.subject import Subject
+from torchqual.declare.variant import Example, Variant
+from torchqual.gate.job import GateJob, Validated
 from torchqual.recipes.packages.aoti import build_package, packaged
 from torchqual.recipes.packages.handle import Package
-from torchqual.record.golden import Boundary, run_golden, working_dtype, working_precision
+from torchqual.record.reference import record_reference
+from torchqual.trial.setup import Setup
+from torchqual.trial.trial import run_trial
 
 
-def validate(path: Path) -> dict[str, Any]:
-    def fresh_model() -> Any:
-        return torch.load(path, weights_only=False)["model"]
+def declaration_of(job: GateJob, model_file: Path) -> type[Declaration]:
+    class Gated(Declaration):
+        target, bounds = job.target, job.bounds
 
-    job = torch.load(path, weights_only=False)
-    apply_settings(job["settings"])
-    calls, target, device = job["calls"], job["target"], job["device"]
-    run = job["run"] or (lambda model, *args, **kwargs: entry(model, target)(*args, **kwargs))
+        def model(self, device: torch.device) -> Any:
+            return torch.load(model_file, weights_only=False)
 
-    def record(model: Any) -> list[Flat]:
-        seed_everything()
-        return [
-            Flat(snapshot(run(model, *args, **kwargs)) | snapshot([args, kwargs], "arguments afterwards"))
-            for args, kwargs in clone(calls)
-        ]
+        def inputs(self, device: torch.device) -> Iterable[Any]:
+            return [dict(kwargs) if kwargs else args for args, kwargs in job.calls]
 
-    args, kwargs = clone(calls[0])
-    example = capture(job.pop("model"), lambda model: run(model, *args, **kwargs), target)
-    started = time.time()
-    built = build_package(fresh_model(), example, job["dynamic_shapes"], job["options"], job["cache"])
-    result = {"package": str(built), "compile_s": time.time() - started, "reused": built.stat().st_mtime < started}
+    if (pipeline := job.run) is not None:
+        Gated.run = lambda self, model, /, *args, **kwargs: pipeline(model, *args, **kwargs)
+    return Gated
 
-    model, boundary = fresh_model(), Boundary()
-    with boundary.listening(model, target, device):
-        eager = record(model)
-    dtype = working_dtype(model, target, (example.args, example.kwargs))
-    precision = working_precision(model, dtype, boundary, device)
-    del model
-    release_memory()
-    golden, _ = run_golden(fresh_model, record, target, boundary, dtype, device, piped=job["run"] is not None)
-    release_memory()
-    compiled = record(packaged(fresh_model(), target, Package(built)))
-    for index, (ours, theirs) in enumerate(zip(compiled, eager, strict=True)):
-        truth = golden[index] if golden else None
-        verdict = compare(ours, theirs, golden=truth, bounds=job["bounds"], precision=precision, device=device)
-        if not verdict.passed:
-            return {"failure": f"the package does not match eager on call {index + 1}: {verdict.reasons[0]}"}
-    return result
+
+def validate(folder: Path) -> Validated:
+    job: GateJob = torch.load(folder / "job.pt", weights_only=False)
+    apply_settings(job.settings)
+    built: list[Validated] = []
+
+    def build(model: Any, example: Example) -> Any:
+        started = time.time()
+        path = build_package(model, example, job.dynamic_shapes, job.options, job.cache)
+        built.append(Validated(package=path, compile_s=time.time() - started, reused=path.stat().st_mtime < started))
+        return packaged(model, example.target, Package(path))
+
+    subject = Subject(declaration_of(job, folder / "model.pt"), job.device)
+    judgement = run_trial(Setup.here(subject, Variant(build), record_reference(subject))).judgement
+    # A random model is built a second time, only to compare values. The first package is the one that ships.
+    return built[0]._replace(findings=judgement.findings, caveats=judgement.caveats)
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    with torch.no_grad():
-        (folder / "result.json").write_text(json.dumps(validate(folder / "job.pt")))
+    write_pickle(Path(sys.argv[1], "result"), validate(Path(sys.argv[1])))

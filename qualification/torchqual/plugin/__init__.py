@@ -1,6 +1,5 @@
 """The pytest plugin. Until a Qualification is collected it imports no torch and writes nothing."""
 
-import json
 import os
 import shutil
 import sys
@@ -13,12 +12,15 @@ from typing import Any
 
 import pytest
 
-from torchqual.plugin import hookspecs
+from torchqual.findings import Status
+from torchqual.plugin import earlier, hookspecs
 from torchqual.plugin.recorder import RECORDER, Recorder
-from torchqual.plugin.settings import SETTINGS, STATUS, Settings, add_options
+from torchqual.plugin.settings import COLLECTED, ENDING, SETTINGS, Ending, Settings, add_options
 
 # The last is the ready suite's, whose conftest.py is not even found when pytest is misled.
-PATH_OPTIONS = ("--qualify-baseline", "--qualify-cache", "--qualify-report", "--clip")
+PATH_OPTIONS = ("--qualify-baseline", "--qualify-cache", "--qualify-failures", "--qualify-report", "--clip")
+INFORMING = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "markers", "cacheshow")
+"""Options with which nothing is run."""
 
 
 def _is_qualification(obj: object) -> bool:
@@ -27,8 +29,7 @@ def _is_qualification(obj: object) -> bool:
 
 
 def _collected(config: pytest.Config) -> bool:
-    module = sys.modules.get("torchqual.plugin.collect")
-    return module is not None and module.COLLECTED in config.stash
+    return COLLECTED in config.stash
 
 
 def _exists_outside(folder: Path, text: str) -> bool:
@@ -49,12 +50,22 @@ def _remove_work(work: Path) -> None:
     shutil.rmtree(work, ignore_errors=True)
 
 
+def _keep_out_of_git(failures: Path, config: pytest.Config) -> None:
+    """It holds weights and inputs. A folder that the user named is theirs to look after."""
+    if failures.is_dir() and config.option.qualify_failures is None:
+        with suppress(OSError):
+            (failures / ".gitignore").write_text("*\n")
+
+
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
+    # This is the only hook that runs before the command line can be refused.
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        config.add_cleanup(lambda: earlier.replace_unless_accounted_for(config))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -78,6 +89,8 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
             args[-1] += f"={arg}"
         else:
             args.append(arg)
+    if args != given or any(config.getoption(name, False) for name in INFORMING):
+        config.stash[earlier.ACCOUNTED_FOR] = True
     return None if args == given else pytest.main(args, list(config.invocation_params.plugins or ()))
 
 
@@ -88,24 +101,28 @@ def pytest_configure(config: pytest.Config) -> None:
         # pytest-benchmark, which comes with us, makes this folder in every run.
         if not (storage := Path(".benchmarks").absolute()).exists():
             config.add_cleanup(lambda: _remove_if_empty(storage))
-        if not any(config.getoption(name, False) for name in ("collectonly", "setuponly", "setupplan", "showfixtures")):
+        if not any(config.getoption(name, False) for name in INFORMING):
             config.stash[RECORDER] = recorder = Recorder(config)
             config.pluginmanager.register(recorder, "torchqual-recorder")
+            config.add_cleanup(lambda: _keep_out_of_git(settings.failures, config))
+    else:
+        config.stash[earlier.ACCOUNTED_FOR] = True
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     settings = node.config.stash[SETTINGS]
-    node.workerinput.update(torchqual_work=str(settings.work), torchqual_baseline=json.dumps(settings.baseline))
+    node.workerinput.update(torchqual_work=str(settings.work))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> Any:
     if not _is_qualification(obj):
         return None
-    from torchqual.plugin.collect import QualificationClass
+    from torchqual.plugin.collect import QualificationClass, mistakes
 
-    return [] if obj.variants is None else QualificationClass.from_parent(collector, name=name)
+    is_base = obj.variants is None and not any(mistakes(obj))
+    return [] if is_base else QualificationClass.from_parent(collector, name=name)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -161,7 +178,17 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if STATUS in item.stash:
-        report.__dict__["torchqual"] = item.stash[STATUS]  # extra attributes travel from pytest-xdist's workers
-        del item.stash[STATUS]
+    if report.skipped and ENDING not in item.stash and _left_out_by_benchmark_plugin(item):
+        item.stash[ENDING] = Ending(Status.DESELECTED, [], [], "")
+    if ENDING in item.stash:
+        report.__dict__["torchqual"] = item.stash[ENDING].pack()  # extra attributes travel from pytest-xdist's workers
+        del item.stash[ENDING]
     return report
+
+
+def _left_out_by_benchmark_plugin(item: pytest.Item) -> bool:
+    """pytest-benchmark's --benchmark-skip and --benchmark-only select by skipping."""
+    uses_it = "benchmark" in getattr(item, "fixturenames", ())
+    return _collected(item.config) and bool(
+        item.config.getoption("benchmark_skip" if uses_it else "benchmark_only", False)
+    )

@@ -1,11 +1,11 @@
-"""Collection: which tests a declaration gets, and the plan that the report is kept against."""
+"""Collection: which tests a declaration gets, and what the report says of a variant before anything runs."""
 
 import dataclasses
 import inspect
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,25 +13,33 @@ from typing import Any
 import pytest
 
 from torchqual._util.hashing import hash_text
+from torchqual.comparison import Bounds
+from torchqual.declare.declaration import misspelt_members
+from torchqual.declare.space import Sweep
 from torchqual.declare.variant import Variant
+from torchqual.execute.job import Location
+from torchqual.findings import Check, Declared, Status
+from torchqual.plugin.checklist import CHECKLIST
+from torchqual.plugin.plan import Entry
+from torchqual.plugin.settings import COLLECTED, SETTINGS
+from torchqual.report.measured import Span
+from torchqual.report.model import CheckResult, Declarations, DeclaredBounds, DeclaredSweep, Result, Verdict
 
-COLLECTED = pytest.StashKey[list[pytest.Function]]()
+BUILT_IN = "torchqual_check"
+"""The attribute of a built-in test that holds its check."""
 
 
-def variant_names(kind: Any) -> list[str]:
+def variant_names(declared: Any) -> list[str]:
     """A wrong `variants` gets one stand-in name, whose tests then say what is wrong."""
-    return (
-        [str(name) for name in kind.variants] if isinstance(kind.variants, Mapping) and kind.variants else ["variants"]
-    )
+    if isinstance(declared.variants, Mapping) and declared.variants:
+        return [str(name) for name in declared.variants]
+    return ["variants"]
 
 
-def declared(kind: Any, name: str) -> Variant:
+def declared_variant(declared: Any, name: str) -> Variant:
     """The variant's declarations, which a plain function, or a wrong entry, has none of."""
-    found = (
-        {str(key): value for key, value in kind.variants.items()}.get(name)
-        if isinstance(kind.variants, Mapping)
-        else None
-    )
+    variants = declared.variants if isinstance(declared.variants, Mapping) else {}
+    found = {str(key): value for key, value in variants.items()}.get(name)
     return found if isinstance(found, Variant) else Variant(lambda model, example: model)
 
 
@@ -40,44 +48,66 @@ def class_of(item: pytest.Function) -> pytest.Class:
     return item.parent
 
 
+def _parameters(item: pytest.Item) -> Mapping[str, Any]:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params if callspec else {}
+
+
 def variant_of(item: pytest.Item) -> str | None:
-    return item.callspec.params.get("variant") if hasattr(item, "callspec") else None
+    return _parameters(item).get("variant")
 
 
-def check_of(item: pytest.Function) -> str:
-    """The test's name without `test_` and without the variant."""
-    parameters = (
-        [str(value) for key, value in item.callspec.params.items() if key != "variant"]
-        if hasattr(item, "callspec")
-        else []
-    )
+def check_of(item: pytest.Item) -> Check[Any] | None:
+    """None for a test of the user's own."""
+    return getattr(item.function, BUILT_IN, None) if isinstance(item, pytest.Function) else None
+
+
+def name_of(item: pytest.Function) -> str:
+    """In the report: a check's id, or a user's test without `test_` and without the variant."""
+    if check := check_of(item):
+        return check.id.value
+    parameters = [str(value) for key, value in _parameters(item).items() if key != "variant"]
+    name = item.originalname.removeprefix("test_")
+    if not parameters:
+        return name
     plain = all(" at 0x" not in text and len(text) < 40 for text in parameters)
-    suffix = "" if not parameters else f"[{'-'.join(parameters) if plain else item.callspec.id}]"
-    return item.originalname.removeprefix("test_") + suffix
+    return f"{name}[{'-'.join(parameters) if plain else item.callspec.id}]"
+
+
+def mistakes(declared: Any) -> Iterator[str]:
+    """What would make a class prove less than it seems to, without a word."""
+    for name, member in misspelt_members(declared):
+        yield f"`{name}` does nothing; did you mean `{member}`? If not, give it another name"
+    if declared.variants is None:
+        return
+    if declared.__init__ is not object.__init__ or declared.__new__ is not object.__new__:
+        yield "pytest cannot collect a class that has `__init__` or `__new__`; set things up in `model`"
+    for check in CHECKLIST:
+        test = getattr(declared, check.test_name, None)
+        if getattr(test, BUILT_IN, None) is not check or inspect.unwrap(test) is not test:  # type: ignore[arg-type]
+            yield f"`{check.test_name}` would replace the built-in check `{check.id}`; give your test another name"
 
 
 class QualificationClass(pytest.Class):
     def collect(self) -> list[Any]:
-        nodes = [node for node in super().collect() if not isinstance(node, pytest.Function) or self._applies(node)]
+        if found := list(mistakes(self.obj)):
+            raise self.CollectError("\n".join(f"{self.name}: {mistake}" for mistake in found))
+        nodes = [node for node in super().collect() if self._applies(node)]
         # Selection by node id hides the other tests from every later hook.
         known = self.config.stash.setdefault(COLLECTED, [])
         seen = {item.nodeid for item in known}
         known += [node for node in nodes if isinstance(node, pytest.Function) and node.nodeid not in seen]
         return nodes
 
-    def _applies(self, item: pytest.Function) -> bool:
-        kind, variant = self.obj, declared(self.obj, variant_of(item) or "")
-        wanted = {
-            "gradients": kind.gradients,
-            "lossy_budget": variant.lossy,
-            "sweep": kind.sweep or variant.dynamic,
-            "carried_cache": kind.carried_caches,
-            "warm_start_budget": kind.max_warm_start_s is not None,
-            "speedup_budget": kind.min_speedup is not None,
-            "known_failure": variant.known_failure,
-            "baseline": self.config.getoption("qualify_baseline"),
-        }
-        return "verdicts" not in item.fixturenames or bool(wanted.get(check_of(item), True))
+    def istestfunction(self, obj: object, name: str) -> bool:
+        """The built-in checks run whatever the project's `python_functions` setting says."""
+        return any(name == check.test_name for check in CHECKLIST) or super().istestfunction(obj, name)
+
+    def _applies(self, node: Any) -> bool:
+        if (check := check_of(node)) is None:
+            return True
+        variant = declared_variant(self.obj, variant_of(node) or "")
+        return bool(check.applies(Declared(self.obj, variant, self.config.getoption("qualify_baseline") is not None)))
 
 
 def slug(text: str, key: str) -> str:
@@ -85,8 +115,7 @@ def slug(text: str, key: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', text)[:60].strip('-')}-{hash_text(key)[:6]}"
 
 
-def whereabouts(node: pytest.Class) -> tuple[list[tuple[str, str]], list[str]]:
-    """The modules that a child must import, and the attributes that lead from the last to the class."""
+def location_of(node: pytest.Class) -> Location:
     conftests = [
         (plugin.__name__, str(file))
         for plugin in node.config.pluginmanager.get_plugins()
@@ -95,55 +124,79 @@ def whereabouts(node: pytest.Class) -> tuple[list[tuple[str, str]], list[str]]:
         and file.parent in node.path.parents
     ]
     names = [each.name for each in node.listchain() if isinstance(each, pytest.Class)]
-    return [*sorted(conftests, key=lambda each: len(each[1])), (node.module.__name__, str(node.path))], names
+    return Location([*sorted(conftests, key=lambda each: len(each[1])), (node.module.__name__, str(node.path))], names)
 
 
 def plan_entry(
     node: pytest.Class, name: str, items: list[pytest.Function], selected: set[str], flags: list[str]
-) -> dict[str, Any]:
-    """All that the report says of a variant before anything has run. `flags` are for the command that re-runs it."""
-    kind, variant = node.obj, declared(node.obj, name)
+) -> Entry:
+    """`flags` are for the command that re-runs the variant."""
+    declared, variant = node.obj, declared_variant(node.obj, name)
     own = [item for item in items if variant_of(item) == name]
     # -k matches parts of names, so the brackets keep "jit" from selecting "jit-fp8" too.
     tag = f"[{own[0].callspec.id}]" if own else ""
     path = os.path.relpath(node.path, node.config.invocation_params.dir)
     only = ["-k", tag] if re.fullmatch(r"[\w.+\[\]-]+", tag) else []
-    return {
-        "id": f"{node.nodeid}[{name}]",
-        "model": node.name,
-        "variant": name,
-        "slug": slug(f"{node.name}-{name}", f"{node.nodeid}[{name}]"),
-        # `torchqual check` runs a file that is gone afterwards.
-        "rerun": os.environ.get("TORCHQUAL_COMMAND")
-        or shlex.join(["pytest", "::".join([path, *node.nodeid.split("::")[1:]]), *only, *flags]),
-        "known_failure": variant.known_failure,
-        "settings": {str(key): repr(value) for key, value in variant.settings.items() if value is not None},
-        "declared": {
-            "bounds": _plain(variant.bounds or kind.bounds),
-            "lossy_budget": _plain(variant.lossy and variant.lossy.budget),
-            "min_speedup": _plain(kind.min_speedup),
-            "max_warm_start_s": _plain(kind.max_warm_start_s),
-            "reuses_outputs": variant.reuses_outputs,
-        },
-        "checks": [
-            {
-                "name": check_of(item),
-                "nodeid": item.nodeid,
-                "description": (inspect.getdoc(item.function) or "").split("\n\n")[0],
-                "shared": variant_of(item) is None,
-                "status": "not run" if item.nodeid in selected else "deselected",
-                "messages": [],
-            }
+    rerun = shlex.join(["pytest", "::".join([path, *node.nodeid.split("::")[1:]]), *only, *flags])
+    result = Result(
+        id=f"{node.nodeid}[{name}]",
+        model=node.name,
+        variant=name,
+        run=0,
+        verdict=Verdict.INCOMPLETE,
+        reason=None,
+        known_failure=str(variant.known_failure) if variant.known_failure else None,
+        margin=None,
+        rerun=node.config.stash[SETTINGS].command or rerun,
+        settings={str(key): repr(value) for key, value in variant.settings.items() if value is not None},
+        declared=Declarations(
+            bounds=_bounds(variant.bounds or declared.bounds),
+            lossy_budget=_bounds(variant.lossy and variant.lossy.budget),
+            min_speedup=_number(declared.min_speedup),
+            max_warm_start_s=_number(declared.max_warm_start_s),
+            reuses_outputs=bool(variant.reuses_outputs),
+            sweep=_sweep(declared.sweep),
+        ),
+        checks=[
+            CheckResult(
+                name=name_of(item),
+                nodeid=item.nodeid,
+                description=(inspect.getdoc(item.function) or "").split("\n\n")[0],
+                shared=variant_of(item) is None,
+                status=Status.NOT_RUN if item.nodeid in selected else Status.DESELECTED,
+                messages=[],
+            )
             for item in items
             if variant_of(item) in (name, None)
         ],
+        notes=[],
+    )
+    return Entry(result, slug(f"{node.name}-{name}", result.id))
+
+
+def _bounds(bounds: object) -> DeclaredBounds | None:
+    if not isinstance(bounds, Bounds):
+        return None
+    return DeclaredBounds(**dataclasses.asdict(bounds) | {"finite": bool(bounds.finite)})
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _sweep(sweep: object) -> DeclaredSweep | None:
+    if not isinstance(sweep, Sweep):
+        return None
+    sizes = {
+        str(name): Span(
+            least=float(each[0]), greatest=float(each[-1]), step=int(each[-1] - each[0]) // max(len(each) - 1, 1) or 1
+        )
+        for name, each in sweep.choices().items()
     }
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    return value if isinstance(value, int | float) else None
+    values = Span(least=float(sweep.values[0]), greatest=float(sweep.values[1])) if sweep.values else None
+    return DeclaredSweep(
+        sizes=sizes, layouts=list(sweep.layouts), values=values, examples=sweep.examples, recompiles=sweep.recompiles
+    )
 
 
 def outside_shard(config: pytest.Config, items: list[pytest.Item], index: int, count: int) -> list[pytest.Item]:
@@ -152,7 +205,8 @@ def outside_shard(config: pytest.Config, items: list[pytest.Item], index: int, c
 
     def key(item: pytest.Item) -> tuple[str, str]:
         # A test that takes no variant goes with its class's first.
-        return item.nodeid.rpartition(f"::{item.name}")[0], variant_of(item) or variant_names(ours[item.nodeid].cls)[0]
+        function = ours[item.nodeid]
+        return class_of(function).nodeid, variant_of(item) or variant_names(function.cls)[0]
 
     mine = sorted({key(item) for item in ours.values()})[index - 1 :: count]
     return [item for item in items if item.nodeid in ours and key(item) not in mine]

@@ -1,149 +1,208 @@
-"""Turns pytest's reports into the run's record, and writes it. Only the controller does this."""
+"""Turns pytest's reports into the run's report, and writes it. Only the controller does this."""
 
 import os
-import shlex
-import shutil
 import time
 import uuid
-from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
-from torchqual.plugin.settings import SETTINGS
+from torchqual._util.errors import first_line
+from torchqual._util.files import read_pickle
+from torchqual._util.report_files import PAGE
+from torchqual.findings import Status
+from torchqual.plugin import earlier
+from torchqual.plugin.settings import SETTINGS, Ending
+
+if TYPE_CHECKING:  # an unrelated run imports none of it
+    from torchqual.plugin.plan import Entry, Plan
+    from torchqual.report.folder import ReportFolder
+    from torchqual.report.model import CheckResult, Report, Result, Run
 
 RECORDER = pytest.StashKey["Recorder"]()
+ORDERLY = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.settings = config, config.stash[SETTINGS]
-        self.started, self.since = datetime.now(UTC), time.monotonic()
-        self.plan: dict[str, Any] | None = None
-        self.tests: dict[str, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        self.since = time.monotonic()
+        self.plan: Plan | None = None
+        self.tests: dict[str, list[tuple[Entry, CheckResult]]] = {}
         """By node id, the plan's entries and checks that the test stands for."""
         self.problems: list[str] = []
         self.jobs = 1
-        self.report: dict[str, Any] | None = None
+        self.folder: ReportFolder | None = None
+        self.run: Run | None = None
+        self.report: Report | None = None
+        self.unwritten: OSError | None = None
         # Asking for a report or a baseline says that this run is about qualifying, whatever gets collected.
         self.concerned = config.option.qualify_report is not None or self.settings.baseline is not None
+        self.superseded: set[Path] = set()
+        """The files of the earlier report that this run collects."""
+        self.outdated = False
+        """Whether one of them was skipped."""
 
     def pytest_sessionstart(self) -> None:
+        config = self.config
+        files = earlier.qualified_files(self.settings.report, config.rootpath)
+        self.superseded = earlier.covered(files, config.args, config.invocation_params.dir)
         if self.concerned:
             self._write(unfinished=True)
+        elif self.superseded:
+            self._folder().withdraw()
+        config.stash[earlier.ACCOUNTED_FOR] = True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            file = self.config.rootpath / report.fspath
-            ours = file.is_file() and any(word in file.read_bytes() for word in (b"torchqual", b"variants"))
-            self.concerned |= ours
-            self.problems += [f"{report.fspath} could not be collected"] * ours
+        file = self.config.rootpath / report.fspath
+        if report.passed or not file.is_file():
+            return
+        ours = file in self.superseded or any(word in file.read_bytes() for word in (b"torchqual", b"variants"))
+        if report.failed and ours:
+            self.concerned = True
+            self.problems.append(
+                f"{report.nodeid} could not be collected: {report.longreprtext.splitlines()[-1][:300]}"
+            )
+        self.outdated |= file in self.superseded
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
         self.jobs = len(self.config.option.tx)
-        if self.plan is None and (self.settings.work / "plan.json").exists():
+        if self.plan is None and self.settings.work.exists():
             self.begin(others_selected=bool(ids))
 
     def begin(self, *, others_selected: bool) -> None:
         """From here on, whatever happens, the report on disk is this run's."""
-        from torchqual.report.files import read_json
-        from torchqual.report.record import is_selected
+        from torchqual.plugin.plan import PLAN
 
-        self.plan = read_json(self.settings.work / "plan.json")
-        for entry in self.plan["entries"]:
-            for check in entry["checks"]:
-                self.tests.setdefault(check["nodeid"], []).append((entry, check))
-        self.concerned |= any(map(is_selected, self.plan["entries"])) or not others_selected
+        self.plan = read_pickle(self.settings.work / PLAN)
+        for entry in self.plan.entries:
+            for check in entry.result.checks:
+                self.tests.setdefault(check.nodeid, []).append((entry, check))
+        self.concerned |= any(entry.selected for entry in self.plan.entries) or not others_selected
         if self.concerned:
             self._write(unfinished=True)
+        elif self.folder and not self.outdated:
+            self.folder.restore()
+            self.superseded.clear()
 
     @pytest.hookimpl(tryfirst=True)  # before JUnit reads the properties
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         for entry, check in self.tests.get(report.nodeid, []):
-            if (ended := _ending(report)) and check["status"] not in ("failed", "incomplete"):
-                check.update(ended)
-            if report.when == "teardown" and not check["shared"]:
-                from torchqual.report.record import junit_properties
-
-                report.user_properties += junit_properties(entry, check, self.settings.work / entry["slug"])
+            if (ended := _ending(report)) and check.status not in (Status.FAILED, Status.INCOMPLETE):
+                check.status, check.messages, check.findings, check.log = ended
+            if report.when == "teardown" and not check.shared:
+                report.user_properties += entry.junit_properties(check, self.settings)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not self.concerned:
+        self.outdated |= bool(self.superseded) and exitstatus not in ORDERLY
+        if not (self.concerned or self.outdated):
+            if self.folder:
+                self.folder.restore()
             return
-        orderly = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
-        if exitstatus not in orderly and not self.problems:
+        if exitstatus not in ORDERLY and not self.problems:
             self.problems.append("the run was cut short")
         self.report = self._write(unfinished=False)
-        if self.report["verdict"] != "qualified" and exitstatus in orderly:
+        if self.concerned and (self.report.verdict != "qualified" or self.unwritten) and exitstatus in ORDERLY:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(trylast=True)  # below pytest-benchmark's tables, where the eye lands
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self.report is None:
             return
-        from torchqual.report import github, terminal
-        from torchqual.report.files import PAGE
+        from torchqual.report import github, terminal, text
 
-        passed = self.report["verdict"] == "qualified"
-        terminalreporter.section(f"torchqual: {self.report['verdict']}", green=passed, red=not passed, bold=True)
+        passed = self.report.verdict == "qualified"
+        terminalreporter.section(f"torchqual: {text.overall(self.report)}", green=passed, red=not passed, bold=True)
         for line in terminal.summary(self.report):
             terminalreporter.line(line)
-        terminalreporter.line(f"report: {self.settings.report / PAGE}")
+        if self.unwritten:
+            terminalreporter.line(f"the report could not be written: {first_line(self.unwritten)}", red=True)
+        else:
+            terminalreporter.line(f"report: {self._folder().path / PAGE}")
         if os.environ.get("GITHUB_ACTIONS") == "true":
             for line in github.annotations(self.report):
                 terminalreporter.line(line)
 
-    def _write(self, *, unfinished: bool) -> dict[str, Any]:
-        from torchqual.report import baseline, github, record
-        from torchqual.report.files import write_report
+    def _folder(self) -> "ReportFolder":
+        from torchqual.report.folder import FolderInUseError, ReportFolder
 
-        plan = self.plan or {"device": self.settings.device or "cpu", "environment": {}, "options": {}, "entries": []}
-        entries, settings = plan["entries"], self.settings
-        results = [
-            record.gather(entry, settings.work / entry["slug"]) for entry in entries if record.is_selected(entry)
-        ]
-        ids = [entry["id"] for entry in entries]
-        run = {
-            "id": uuid.uuid4().hex,
-            "device": plan["device"],
-            "environment": plan["environment"],
-            "options": plan["options"],
-            "command": shlex.join(["pytest", *map(str, self.config.invocation_params.args)]),
-            "started": self.started.isoformat(timespec="seconds"),
-            "duration_s": time.monotonic() - self.since,
-            "jobs": self.jobs,
-            "shard": settings.shard and list(settings.shard),
-            "collected": ids,
-            "problems": ["the run has not finished: it is still going, or it was killed"]
-            if unfinished
-            else list(dict.fromkeys(self.problems)),
-            "regressions": baseline.vanished(settings.baseline, ids, results)
-            if settings.baseline and not unfinished and not self.problems
-            else [],
-        }
-        report = record.assemble([run], [result | {"run": 0} for result in results])
-        if unfinished:
-            shutil.rmtree(settings.report / record.FAILURES, ignore_errors=True)
-        write_report(settings.report, report)
+        if self.folder is None:
+            path = self.settings.report
+            try:
+                self.folder = ReportFolder(path)
+            except FolderInUseError as error:
+                if self.config.option.qualify_report is not None:
+                    self.concerned, self.superseded = False, set()
+                    self.config.stash[earlier.ACCOUNTED_FOR] = True
+                    raise pytest.UsageError(f"--qualify-report: {error}") from None
+                self.folder = ReportFolder(path.with_name(f"{path.name}-{uuid.uuid4().hex[:6]}"))
+            self.config.add_cleanup(self.folder.close)
+        return self.folder
+
+    def _write(self, *, unfinished: bool) -> "Report":
+        from torchqual.report import github
+
+        report = self._assemble(unfinished=unfinished)
+        try:
+            self._folder().write(report)
+            self.unwritten = None
+        except OSError as error:
+            self.unwritten = error
         if not unfinished:
             github.write_job_summary(report)
         return report
 
+    def _assemble(self, *, unfinished: bool) -> "Report":
+        from msgspec.structs import replace
 
-def _ending(report: pytest.TestReport) -> dict[str, Any] | None:
+        from torchqual.report import baseline, verdict
+        from torchqual.report.secrets import Secrets
+
+        plan, settings = self.plan, self.settings
+        self.run = self.run or verdict.new_run(["pytest", *map(str, self.config.invocation_params.args)], [])
+        entries = plan.entries if plan else []
+        results = {entry.slug: entry.gather(settings, self._folder().path) for entry in entries if entry.selected}
+        run = replace(self.run, duration_s=time.monotonic() - self.since, jobs=self.jobs, shard=settings.shard)
+        run.device, run.collected = settings.device or "cpu", [entry.result.id for entry in entries]
+        if plan:
+            run.device, run.environment, run.options = plan.device, plan.environment, plan.options
+        if unfinished:
+            run.problems = ["the run has not finished: it is still going, or it was killed"]
+        elif not self.problems:
+            lost = (
+                baseline.vanished(settings.baseline, run.collected, list(results.values())) if settings.baseline else []
+            )
+            run.regressions = [f"baseline: {text}" for text in lost]
+            for slug, result in results.items():
+                self._ship(result, settings.work / slug)
+        run.problems = run.problems or list(dict.fromkeys(self.problems))
+        report = verdict.assemble([run], list(results.values()))
+        Secrets(run.options, settings.options).hide_in_report(report)
+        return report
+
+    def _ship(self, result: "Result", folder: Path) -> None:
+        """Only a pass puts a package in the place that `path=` names."""
+        if result.verdict != "qualified" or not (result.provenance and result.provenance.packages):
+            return
+        from torchqual.declare.variant import Store
+        from torchqual.recipes.packages.shipping import ship
+
+        try:
+            result.shipped = [str(ship(built, path)) for path, built in Store(folder).shipments().items()] or None
+        except (OSError, ValueError) as error:
+            self.problems.append(f"{result.label} qualified, but its package was not put in place: {first_line(error)}")
+
+
+def _ending(report: pytest.TestReport) -> Ending | None:
     """How the check ended, if this phase of its test says."""
-    if hasattr(report, "torchqual"):
-        return report.torchqual
+    if told := getattr(report, "torchqual", None):
+        return Ending.unpack(told)
     if report.failed:
         crash = getattr(report.longrepr, "reprcrash", None)
-        return {"status": "failed", "messages": [(crash.message if crash else report.longreprtext)[:2000]]}
+        return Ending(Status.FAILED, [(crash.message if crash else report.longreprtext)[:2000]], [], "")
     if report.skipped:
-        reason = (
-            report.longrepr[2].removeprefix("Skipped: ")
-            if isinstance(report.longrepr, tuple)
-            else getattr(report, "wasxfail", "")
-        )
-        # pytest-benchmark's --benchmark-skip and --benchmark-only select by skipping.
-        return {"status": "deselected" if "(--benchmark-" in reason else "skipped", "messages": [reason]}
-    return {"status": "held"} if report.when == "call" else None
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else getattr(report, "wasxfail", "")
+        return Ending(Status.SKIPPED, [reason.removeprefix("Skipped: ")], [], "")
+    return Ending(Status.HELD, [], [], "") if report.when == "call" else None

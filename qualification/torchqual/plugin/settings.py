@@ -4,18 +4,43 @@ import argparse
 import json
 import math
 import os
+import pickle
 import re
 import tempfile
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
+from torchqual._util.report_files import DEFAULT_REPORT, is_report_of
+from torchqual.findings import Finding, Status
+
+if TYPE_CHECKING:
+    from torchqual.report.model import Report
+
 SETTINGS = pytest.StashKey["Settings"]()
-STATUS = pytest.StashKey[dict[str, Any]]()
-"""On an item: how its check ended, where a pytest outcome alone would not say."""
+COLLECTED = pytest.StashKey[list[pytest.Function]]()
+"""Every test of every qualification, selected or not."""
+ENDING = pytest.StashKey["Ending"]()
+
+
+class Ending(NamedTuple):
+    """How a test's check ended, where a pytest outcome alone would not say."""
+
+    status: Status
+    messages: list[str]
+    findings: list[Finding]
+    log: str
+
+    def pack(self) -> str:
+        """As text, which can travel from pytest-xdist's workers."""
+        return pickle.dumps(self).hex()
+
+    @staticmethod
+    def unpack(text: str) -> "Ending":
+        return pickle.loads(bytes.fromhex(text))
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -23,6 +48,9 @@ def add_options(parser: pytest.Parser) -> None:
     add("--qualify-device", metavar="DEVICE", help="cpu, cuda or cuda:N (default: cuda if present, else cpu)")
     add("--qualify-report", metavar="DIR", help="where the HTML and JSON go (default: reports/latest)")
     add("--qualify-baseline", metavar="JSON", help="an earlier report; fail on what has become worse since")
+    add("--qualify-strict", action="store_true", help="a caveat about accuracy makes the verdict incomplete")
+    add("--qualify-failures", metavar="DIR", help="where a failure leaves its log and tensors (default: .torchqual)")
+    add("--qualify-command", help=argparse.SUPPRESS)  # how to run a file again that will be gone
     add("--qualify-timeout", metavar="SECONDS", type=_seconds, default=3600.0, help="for each build (default: 3600)")
     add("--qualify-jobs", metavar="N", type=_count, help="children at once (default: as cores and memory allow)")
     add("--qualify-cache", metavar="DIR", help="the compile cache when timing is deselected (default: torch's own)")
@@ -42,7 +70,10 @@ def add_options(parser: pytest.Parser) -> None:
 class Settings:
     device: str | None
     report: Path
-    baseline: dict[str, Any] | None
+    failures: Path
+    baseline: "Report | None"
+    strict: bool
+    command: str | None
     timeout: float
     jobs: int | None
     cache: Path | None
@@ -57,20 +88,9 @@ class Settings:
     @classmethod
     def read(cls, config: pytest.Config) -> "Settings":
         option, here = config.option, config.invocation_params.dir
-        worker: dict[str, Any] | None = getattr(config, "workerinput", None)
-        baseline = worker and json.loads(worker["torchqual_baseline"])
-        if option.qualify_baseline is not None and not worker:
-            from torchqual._util.errors import ReportError
-            from torchqual.report.files import read_report
-
-            try:
-                baseline = read_report(here / option.qualify_baseline)
-            except ReportError as error:
-                raise pytest.UsageError(f"--qualify-baseline: {error}") from None
-            if not any("outputs" in result for result in baseline["results"]):
-                raise pytest.UsageError(
-                    f"--qualify-baseline: the run behind {option.qualify_baseline} measured nothing"
-                )
+        worker = getattr(config, "workerinput", None)
+        report = _folder("--qualify-report", here, option.qualify_report) or here / DEFAULT_REPORT
+        baseline = None if option.qualify_baseline is None else _baseline(here / option.qualify_baseline, report)
         if option.qualify_device is not None and not worker:
             from torchqual.execute.environment import resolve_device
 
@@ -80,7 +100,10 @@ class Settings:
                 raise pytest.UsageError(f"--qualify-device: {error}") from None
         return cls(
             device=option.qualify_device,
-            report=_folder("--qualify-report", here, option.qualify_report) or here / "reports/latest",
+            report=report,
+            failures=_folder("--qualify-failures", here, option.qualify_failures) or here / ".torchqual",
+            strict=option.qualify_strict,
+            command=option.qualify_command,
             baseline=baseline,
             timeout=option.qualify_timeout,
             jobs=option.qualify_jobs,
@@ -93,6 +116,24 @@ class Settings:
             ),
             worker=int(re.sub(r"\D", "", worker["workerid"]) or 0) if worker else None,
         )
+
+
+def _baseline(path: Path, report: Path) -> "Report":
+    from torchqual._util.errors import ReportError
+    from torchqual.report.serialise import read_report
+
+    if is_report_of(path, report):
+        raise pytest.UsageError(
+            f"--qualify-baseline: {path} is this run's own report, which the run would overwrite, so that a "
+            "regression passed on the next try; copy it elsewhere, or give another --qualify-report"
+        )
+    try:
+        baseline = read_report(path)
+    except ReportError as error:
+        raise pytest.UsageError(f"--qualify-baseline: {error}") from None
+    if all(result.outputs is None for result in baseline.results):
+        raise pytest.UsageError(f"--qualify-baseline: the run behind {path} measured nothing")
+    return baseline
 
 
 def _folder(flag: str, here: Path, text: str | None) -> Path | None:

@@ -1,112 +1,124 @@
-"""What the children found for one variant, as the outcome of one test."""
+"""What the phases found for one variant, as the outcome of one test."""
 
 import itertools
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import pytest
 
-from torchqual.execute.schedule import Task
+from torchqual.execute.result import PhaseResult
+from torchqual.execute.task import Task
+from torchqual.findings import Check, CheckId, Finding, Kind, Phase, Status
+from torchqual.findings.ids import QUIET_CHECKS
+from torchqual.judge import Judgement
 from torchqual.plugin import collect
-from torchqual.plugin.settings import STATUS
+from torchqual.plugin.checklist import TIMES, Review
+from torchqual.plugin.plan import Entry
+from torchqual.plugin.run import Run
+from torchqual.plugin.settings import ENDING, Ending
 from torchqual.report import baseline
-from torchqual.report.files import write_json
-from torchqual.report.record import gather
+from torchqual.report.measured import Measured
 
-if TYPE_CHECKING:
-    from torchqual.plugin.run import Run
+MOST_SHOWN = 10
 
 
 @dataclass
 class Verdicts:
-    run: "Run"
+    run: Run
     task: Task
-    entry: dict[str, Any]
+    entry: Entry
     item: pytest.Function
-    check: str = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.check = collect.check_of(self.item)
+    @classmethod
+    def of(cls, item: pytest.Function) -> "Verdicts":
+        run, key = Run.of(item.config), (collect.class_of(item).nodeid, collect.variant_of(item) or "")
+        verdicts = cls(run, run.tasks[key], run.entries[key], item)
+        if reason := run.lacking(verdicts.task):
+            verdicts._end(Status.SKIPPED, [reason])
+        return verdicts
 
-    def measured(self, phase: str, key: str) -> Any:
-        """The figures under `key`. Ends the test if the phase did not get that far."""
+    def require(self, check: Check[Any], benchmark: Any = None) -> None:
+        """Ends the test unless the check ran to its end and found nothing."""
         __tracebackhide__ = True
-        for step in dict.fromkeys(["build", phase]):
-            outcome = self.run.outcome(self.task, step)
-            record, broke = outcome["record"], outcome["broke"]
-            if record.get("calls_made", 0) < record.get("calls", 0):
-                broke = next(each for each in outcome["findings"] if each["check"] == "compiled_code_ran")
-            elif (key if step == phase else "outputs") in record:
-                continue
-            if broke is None:
-                self.end("not run", "another check of this variant failed first")
-            # One test shows the cause and the log; the others only point at it.
-            if broke["status"] != "skipped" and (self.task.label, broke["message"]) in self.run.reported:
-                self.end("not run", "the variant broke before this check")
-            self.run.reported.add((self.task.label, broke["message"]))
-            self.end(broke["status"], broke["message"], log=outcome.get("log", ""))
-        return record[key]
+        if check.id in QUIET_CHECKS and self.run.settings.worker is not None:
+            self._end(Status.NOT_MEASURED, ["pytest-xdist runs other tests at the same time"])
+        if Phase.REVIEW in check.phases:
+            self._review(check)
+            return
+        if Phase.BUILD not in check.phases:
+            self.require_build()
+        for phase in self.task.carried if check.id is CheckId.CARRIED_CACHE else check.phases:
+            result = self.run.result(self.task, phase)
+            if benchmark is not None and (seconds := TIMES[check.id](result.measured)):
+                self._publish(benchmark, seconds)
+            self._require_in(result, check)
 
-    def require(self, phase: str, key: str) -> None:
+    def require_build(self) -> None:
         __tracebackhide__ = True
-        if phase != "build":
-            self.measured(phase, key)
-        outcome = self.run.outcome(self.task, phase)
-        if found := [each for each in outcome["findings"] if each["check"] == self.check]:
-            self.run.reported.update((self.task.label, each["message"]) for each in found)
-            status = "failed" if any(each["status"] == "failed" for each in found) else "incomplete"
-            raised = any(each["message"].startswith("error:") for each in found)
-            self.end(
-                status,
-                *(each["message"] for each in found),
-                *([f"replay it with: {self.entry['rerun']}"] if self.check == "sweep" else []),
-                *self._diagnosis(phase, status),
-                log=outcome["log"] if raised else "",
-            )
-        self.measured(phase, key)
-        if self.check in ("finite", "error") and any(each["check"] == "structure" for each in outcome["findings"]):
-            self.end("not run", "an output has another structure than eager's, so its values cannot be compared")
+        if not (result := self.run.result(self.task, Phase.BUILD)).made_all_calls:
+            self._stop_short(result)
 
-    def _diagnosis(self, phase: str, status: str) -> list[str]:
+    def _require_in(self, result: PhaseResult, check: Check[Any]) -> None:
+        __tracebackhide__ = True
+        if found := [finding for finding in result.findings if finding.check is check.id]:
+            raised = any(finding.kind is Kind.ERROR for finding in found)
+            self._report(found, self._advice(check, found), log=result.log if raised else "")
+        if check.id not in result.completed:
+            self._stop_short(result)
+        # A breakdown after the last check has no test of its own.
         if (
-            not self.run.settings.diagnose
-            or phase != "build"
-            or status != "failed"
-            or self.check == "compiled_code_ran"
+            result.breakdown
+            and not self.run.unfinished(self.task, result, check.phases)
+            and self._is_news(result.breakdown)
         ):
+            self._report([result.breakdown], log=result.log)
+
+    def _stop_short(self, result: PhaseResult) -> NoReturn:
+        """One test shows the cause and the log; the others only point at it."""
+        __tracebackhide__ = True
+        cause = result.breakdown or next((each for each in result.findings if each.kind is Kind.ERROR), None)
+        if cause is None:
+            self._end(Status.NOT_RUN, ["another check of this variant failed first"])
+        if cause.status is Status.SKIPPED:
+            self._end(Status.SKIPPED, [cause.text])
+        if not self._is_news(cause):
+            self._end(Status.NOT_RUN, ["the variant broke before this check"])
+        self._report([cause], log=result.log)
+
+    def _is_news(self, finding: Finding) -> bool:
+        return (self.entry.result.id, finding) not in self.run.reported
+
+    def _advice(self, check: Check[Any], found: list[Finding]) -> list[str]:
+        if check.id is CheckId.SWEEP:
+            return [f"replay it with: {self.entry.result.rerun}"]
+        wrong = any(finding.failed for finding in found) and check.id is not CheckId.COMPILED_CODE_RAN
+        if not (self.run.settings.diagnose and wrong and Phase.BUILD in check.phases):
             return []
-        outcome = self.run.outcome(self.task, "diagnose")
-        found = outcome["broke"]["message"] if outcome["broke"] else outcome["record"]["diagnosis"]["summary"]
-        return [f"diagnosis: {found}"]
+        result = self.run.result(self.task, Phase.DIAGNOSE)
+        diagnosis = result.measured.diagnosis
+        return [f"diagnosis: {diagnosis.summary if diagnosis else result.breakdown or '; '.join(result.notes)}"]
 
-    def require_failure(self) -> None:
+    def _review(self, check: Check[Review]) -> None:
         __tracebackhide__ = True
-        for phase in ["build", *(["warm", *self.task.kind.carried_caches] if self.task.timed else [])]:
-            outcome = self.run.outcome(self.task, phase)
-            if any(each and each["status"] == "failed" for each in (outcome["broke"], *outcome["findings"])):
-                return
-            self.measured("build", "outputs")
-        if not any(label == self.task.label for label, _ in self.run.reported):
-            self.fail(f"known failure: it passes now; remove known_failure={self.entry['known_failure']!r}")
+        built = self.run.result(self.task, Phase.BUILD)
+        if check.id is CheckId.BASELINE or not any(finding.failed for finding in built.stopped):
+            self.require_build()
+        later = [*self.task.carried, *([Phase.WARM] if self.task.warm else [])] if built.made_all_calls else []
+        phases = [built, *(self.run.result(self.task, phase) for phase in later)]
+        result = self.entry.gather(self.run.settings)
+        if check.id is CheckId.BASELINE and self.run.settings.baseline:
+            earlier = baseline.followed(
+                self.run.settings.baseline, [each.result.id for each in self.run.entries.values()]
+            )
+            result.changes = baseline.changes_of(result, self.run.environment, earlier)
+            PhaseResult(measured=Measured(changes=result.changes)).keep(self.task.folders.own, Phase.REVIEW)
+        judgement = Judgement()
+        judgement.run(check, Review(result, [finding for each in phases for finding in each.stopped]))
+        if judgement.findings:
+            self._report(judgement.findings, excusable=False)
 
-    def require_no_regression(self) -> None:
-        __tracebackhide__ = True
-        self.measured("build", "outputs")
-        if self.task.latency:
-            self.run.outcome(self.task, "warm")
-        assert self.run.settings.baseline
-        result = gather(self.entry, self.task.folder)
-        earlier = baseline.followed(self.run.settings.baseline, list(self.run.entries))
-        changes = baseline.changes_of(result, self.run.environment, earlier)
-        write_json(self.task.folder / "baseline.json", {"record": {"changes": changes}, "notes": []})
-        if worse := [f"baseline: {change['text']}" for change in changes if change["regression"]]:
-            self.end("failed", *worse)
-
-    def need_quiet_machine(self) -> None:
-        if self.run.settings.worker is not None:
-            self.end("not measured", "pytest-xdist runs other tests at the same time")
-
-    def publish(self, benchmark: Any, seconds: list[float]) -> None:
+    def _publish(self, benchmark: Any, seconds: list[float]) -> None:
         """Hand times that a child took to pytest-benchmark."""
         samples = itertools.cycle(seconds)
 
@@ -114,25 +126,35 @@ class Verdicts:
             self.run.clock += next(samples)
 
         self.run.clock = 0.0
-        benchmark.extra_info.update(
-            model=self.entry["model"], variant=self.entry["variant"], device=str(self.run.device)
-        )
+        result = self.entry.result
+        benchmark.extra_info.update(model=result.model, variant=result.variant, device=str(self.run.device))
         benchmark.pedantic(advance, rounds=len(seconds))
 
-    def fail(self, message: str) -> NoReturn:
+    def _report(
+        self, found: list[Finding], advice: Sequence[str] = (), *, log: str = "", excusable: bool = True
+    ) -> NoReturn:
         __tracebackhide__ = True
-        self.run.reported.add((self.task.label, message))
-        self.end("failed", message)
+        self.run.reported.update((self.entry.result.id, finding) for finding in found)
+        shown = sorted(found, key=lambda finding: not finding.failed)[:MOST_SHOWN]
+        more = [f"and {len(found) - len(shown)} more"] if len(found) > len(shown) else []
+        self._end(shown[0].status, [*map(str, shown), *more, *advice], shown, log, excusable=excusable)
 
-    def end(self, status: str, *messages: str, log: str = "") -> NoReturn:
+    def _end(
+        self,
+        status: Status,
+        messages: list[str],
+        found: Sequence[Finding] = (),
+        log: str = "",
+        *,
+        excusable: bool = True,
+    ) -> NoReturn:
         __tracebackhide__ = True
-        shown = (
-            [*messages[:10], f"and {len(messages) - 11} more", messages[-1]] if len(messages) > 12 else list(messages)
-        )
-        self.item.stash[STATUS] = {"status": status, "messages": shown, "log": log}
-        if status in ("skipped", "not run", "not measured"):
-            pytest.skip(shown[0] if status == "skipped" else f"{status}: {shown[0]}")
-        if status == "failed" and self.entry["known_failure"] and self.check not in ("known_failure", "baseline"):
-            pytest.xfail(f"known failure: {self.entry['known_failure']}")
-        text = "\n".join(shown if status == "failed" else [f"incomplete: {message}" for message in shown])
+        hide = self.run.secrets.hide
+        messages, log = [hide(message) for message in messages], hide(log)
+        self.item.stash[ENDING] = Ending(status, messages, [replace(each, text=hide(each.text)) for each in found], log)
+        if status in (Status.SKIPPED, Status.NOT_RUN, Status.NOT_MEASURED):
+            pytest.skip(messages[0] if status is Status.SKIPPED else f"{status}: {messages[0]}")
+        if status is Status.FAILED and excusable and self.entry.result.known_failure:
+            pytest.xfail(f"known failure: {self.entry.result.known_failure}")
+        text = "\n".join(messages if status is Status.FAILED else [f"incomplete: {message}" for message in messages])
         pytest.fail(f"{text}\n\n--- end of its log ---\n{log}" if log else text, pytrace=False)

@@ -2,88 +2,96 @@
 
 import functools
 import os
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from torchqual._compat.aoti import watch_package_runs
-from torchqual._compat.dynamo import compiled_entry, is_compiled_function, watch_dynamo_graphs, watch_fallbacks
-from torchqual._compat.inductor import watch_inductor_graphs
+from torchqual._compat.dynamo import compiled_entry, is_compiled_function
 from torchqual._compat.profiler import is_compiler_span, operator_spans
+from torchqual._util.devices import random_position
 from torchqual.declare.target import Call, intercept, locate, modules_of
+from torchqual.record.recording import CallEvidence, Operators
+from torchqual.runtimes import new_runtimes
 
-SPAN = "torchqual::compiled"
+COMPILED_SPAN, TARGET_SPAN = "torchqual::compiled", "torchqual::target"
 # Wrappers allocate, copy and view for reasons of their own, so these say nothing about where the model ran.
 HOUSEKEEPING = ("empty", "clone", "copy_", "contiguous", "detach", "to", "_to_copy", "view", "permute", "alias")
 
 
-@dataclass
-class Evidence:
-    """Of one call of the pipeline."""
-
-    entries: Counter[str] = field(default_factory=Counter)
-    """Entries into compiled code, by kind."""
-    graphs: int = 0
-    """Graphs compiled during it."""
-    target_calls: int = 0
-    eager_target_calls: list[int] = field(default_factory=list)
-    fallbacks: list[str] = field(default_factory=list)
-
-
 class Watch:
-    """Collects Evidence. It must be active while the variant is built, to see the graphs that are compiled then."""
+    """Collects evidence. It must be active while the variant is built, to see the graphs that are compiled then."""
 
     def __init__(self) -> None:
-        self.current = Evidence()
+        self.runtimes = new_runtimes()
+        self.current = CallEvidence()
         self.graphs = 0
         self.profiling = False
 
     @contextmanager
     def active(self) -> Iterator["Watch"]:
-        def compiled() -> None:
-            self.graphs += 1
-            self.current.graphs += 1
-
-        with (
-            watch_dynamo_graphs(functools.partial(self._counting, "dynamo"), compiled),
-            watch_inductor_graphs(functools.partial(self._counting, "inductor")),
-            watch_package_runs(functools.partial(self._counting, "package")),
-            watch_fallbacks(lambda reason: self.current.fallbacks.append(reason)),
-        ):
+        with ExitStack() as stack:
+            for runtime in self.runtimes:
+                stack.enter_context(runtime.watching(self))
             yield self
 
-    def begin_call(self) -> Evidence:
-        # A frame that fell back while the variant was built stays eager in every call.
-        self.current = Evidence(fallbacks=list(self.current.fallbacks))
-        return self.current
-
-    def _counting(self, kind: str, function: Call) -> Call:
-        @functools.wraps(function, updated=())
+    def counted(self, runtime: str, entry: Call) -> Call:
+        @functools.wraps(entry, updated=())
         def counted(*args: Any, **kwargs: Any) -> Any:
-            self.current.entries[kind] += 1
-            with torch.profiler.record_function(SPAN) if self.profiling else nullcontext():
-                return function(*args, **kwargs)
+            self.current.entries[runtime] += 1
+            with self._span(COMPILED_SPAN):
+                return entry(*args, **kwargs)
 
         return counted
 
+    def compiled(self) -> None:
+        self.graphs += 1
+        self.current.graphs += 1
+
+    def fell_back(self, reason: str) -> None:
+        self.current.fallbacks.append(reason)
+
+    def begin_call(self) -> CallEvidence:
+        # A frame that fell back while the variant was built stays eager in every call.
+        self.current = CallEvidence(fallbacks=list(self.current.fallbacks))
+        return self.current
+
+    def kept_state(self) -> Mapping[str, torch.Tensor] | None:
+        """The weights that the runtimes keep themselves, or None if one may hide some."""
+        kept: dict[str, torch.Tensor] = {}
+        for runtime in self.runtimes:
+            if (state := runtime.state()) is None:
+                return None
+            kept |= state
+        return kept
+
     @contextmanager
-    def each_target_call(self, model: Any, target: str, *, training: bool) -> Iterator[None]:
-        """Note the target's calls that enter no compiled code, where that needs no change to what is compiled."""
+    def each_target_call(
+        self, model: Any, target: str, *, training: bool, draws_on: torch.device | None = None
+    ) -> Iterator[None]:
+        """Note the target's calls that enter no compiled code, where that needs no change to what is compiled.
+
+        With `draws_on`, also whether the target draws random numbers there.
+        """
 
         def tap(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             evidence, before = self.current, self.current.entries.total()
-            result = method(*args, **kwargs)
+            given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+            evidence.target_shapes.add(tuple(tuple(each.shape) for each in given if not each.is_nested))
+            position = draws_on and not self.profiling and random_position(draws_on)
+            with self._span(TARGET_SPAN):
+                result = method(*args, **kwargs)
+            if draws_on and position:
+                evidence.target_drew |= random_position(draws_on) != position
             evidence.target_calls += 1
             if evidence.entries.total() == before and (torch.is_grad_enabled() or not training):
                 evidence.eager_target_calls.append(evidence.target_calls)
             return result
 
         owner, name = locate(model, target)
-        above = [model, *(_follow(model, target.split(".")[:depth]) for depth in range(1, target.count(".") + 2))]
+        steps = target.split(".")
+        above = [functools.reduce(getattr, steps[:depth], model) for depth in range(len(steps) + 1)]
         traced = any(_is_compiled(node) for node in above if node is not owner and isinstance(node, torch.nn.Module))
         with ExitStack() as stack:
             if not traced and (name == "forward" or not _is_compiled(owner)):
@@ -91,22 +99,27 @@ class Watch:
             yield
 
     @contextmanager
-    def eager_operators(self, into: Counter[str]) -> Iterator[None]:
-        """Count the outermost operators that run outside compiled code."""
+    def counting_operators(self) -> Iterator[Operators]:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces itself on stderr
-        self.profiling = True
+        operators, self.profiling = Operators(), True
         try:
             with torch.autograd.profiler.profile() as profile:
-                yield
+                yield operators
         finally:
             self.profiling = False
-        covered = 0
+        covered = target_ends = 0
         for name, start, end in sorted(operator_spans(profile), key=lambda span: (span[1], -span[2])):
             operator = name.startswith("aten::")
-            if start >= covered and (operator or name == SPAN or is_compiler_span(name)):
+            if name == TARGET_SPAN:
+                target_ends = max(target_ends, end)
+            elif start >= covered and (operator or name == COMPILED_SPAN or is_compiler_span(name)):
                 covered = end
                 if operator and name.removeprefix("aten::") not in HOUSEKEEPING:
-                    into[name] += 1
+                    operators.counts[name] += 1
+                    operators.in_target += start < target_ends
+
+    def _span(self, name: str) -> AbstractContextManager[object]:
+        return torch.profiler.record_function(name) if self.profiling else nullcontext()
 
 
 def holds_compiled_module(model: Any) -> bool:
@@ -115,7 +128,3 @@ def holds_compiled_module(model: Any) -> bool:
 
 def _is_compiled(module: Any) -> bool:
     return bool(compiled_entry(module)) or is_compiled_function(vars(module).get("forward"))
-
-
-def _follow(node: Any, names: list[str]) -> Any:
-    return functools.reduce(getattr, names, node)

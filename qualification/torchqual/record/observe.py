@@ -1,243 +1,249 @@
-"""Run one side's calls, and record everything that the checks compare. Records live on the host."""
+"""Run one side's calls until its steady state, and record everything that the checks compare."""
 
+import functools
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import combinations
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchqual._util.devices import random_position, seed_everything, synchronize
-from torchqual._util.errors import first_line
+from torchqual._util.devices import is_out_of_memory, random_position, seed_everything, synchronize
+from torchqual._util.errors import UnsupportedTorchError, first_line
 from torchqual._util.hashing import hash_text
-from torchqual._util.tree import Flat, clone, drained, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
+from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
 from torchqual._util.turns import turn
-from torchqual.declare.declaration import Arguments, Side
-from torchqual.declare.target import Call, intercept, weights_of
-from torchqual.record.evidence import Evidence, Watch
-from torchqual.record.state import State, same_bits
+from torchqual.declare.subject import Side
+from torchqual.declare.target import Arguments, modules_of, weights_of
+from torchqual.record.bits import same_bits, same_leaves
+from torchqual.record.calling import call_with_gradients, name_arguments
+from torchqual.record.effects.attributes import Attributes
+from torchqual.record.effects.memory import HeldOutputs, aliases
+from torchqual.record.effects.state import State
+from torchqual.record.evidence import Watch
+from torchqual.record.recording import Alias, CallRecord, Layout, Raised, Recording, gradient_path
+
+WARM_CALLS = 2
+"""CUDA graphs warm up in a shape's first call and record in its second. Only later ones replay."""
+MOST_SETTLING_CALLS = 24
+"""Three times dynamo's default recompile limit."""
 
 
-@dataclass
-class CallRecord:
-    outputs: Flat = field(default_factory=Flat)
-    devices: dict[str, str] = field(default_factory=dict)
-    written: Flat = field(default_factory=Flat)
-    """The arguments that the call changed, as it left them."""
-    state: Flat = field(default_factory=Flat)
-    """The buffers and trained parameters that differ from the start."""
-    gradients: Flat = field(default_factory=Flat)
-    aliases: dict[str, list[str]] = field(default_factory=dict)
-    """For each output, what it shares memory with."""
-    overwritten: list[str] = field(default_factory=list)
-    """Outputs that a later call changed, or whose memory it returned again."""
-    layouts: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
-    scalars: dict[str, Any] = field(default_factory=dict)
-    overlapping: list[tuple[str, str]] = field(default_factory=list)
-    input_rms: float = 0.0
-    random: str | None = None
-    """Where the call left torch's random streams, if it drew from them."""
-    evidence: Evidence = field(default_factory=Evidence)
-    seconds: float = 0.0
+class ModelError(RuntimeError):
+    """The model raised, and not the code that records it. Its own error is the cause."""
 
 
-@dataclass
-class Recording:
-    calls: list[CallRecord] = field(default_factory=list)
-    error: str | None = None
-    """What the call after the last recorded one raised."""
-    initial: Flat = field(default_factory=Flat)
-    changed_parameters: list[str] = field(default_factory=list)
-    repeat: Flat | None = None
-    """The first call's outputs again, after the others and a reset."""
-    eager_operators: Counter[str] = field(default_factory=Counter)
+@contextmanager
+def blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedTorchError:
+        raise
+    except Exception as error:
+        raise ModelError(first_line(error)) from error
 
 
 def observe(
     side: Side,
     calls: list[Arguments],
     *,
+    plan: Sequence[int] | None = None,
     watch: Watch | None = None,
     source: Any = None,
-    repeat: bool = False,
-    tolerant: bool = False,
+    count_operators: bool = False,
+    settle: bool = False,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Recording:
-    """`source` is the model that a stand-in was built from. With `tolerant`, an exception is recorded, not raised."""
-    training, watch = side.declaration.gradients, watch or Watch()
-    state = State([side.model] if source is None else [side.model, source], training=training)
-    again = clone(calls[0]) if repeat else None
-    recording = Recording(initial=state.initial)
-    live: list[dict[str, Tensor]] = []
+    """The calls, which stay as they are, and then the inputs that `plan` names; by default those of `steady_plan`.
+
+    `source` is the model that a candidate was built from. A candidate's exception is recorded. An eager side's is
+    raised as ModelError, except in a repeat that nobody planned, which a model without `reset` need not take.
+    With `settle`, further passes follow while the side still compiles.
+    """
+    observer = _Observer(side, calls, watch or Watch(), source, count_operators, progress)
+    recording, declaration = observer.recording, side.declaration
     seed_everything()
-    for args, kwargs in calls:
-        progress(f"call {len(live) + 1} of {len(calls)}")
+    draws_on = side.subject.device if source is None else None
+    with observer.watch.each_target_call(
+        side.model, declaration.target, training=declaration.gradients, draws_on=draws_on
+    ):
         try:
-            record, result = _observe_call(side, args, kwargs, state, watch, eager=source is None)
-        except Exception as error:
-            if not tolerant:
+            observer.make(range(1, len(calls) + 1))
+            observer.make(steady_plan(recording.calls) if plan is None else plan)
+            recording.attributes = observer.attributes.result()
+            if settle and plan:
+                observer.settle(plan)
+        except ModelError as error:
+            recording.error = Raised(str(error), *observer.position, is_out_of_memory(error))
+            if source is not None:
+                traceback.print_exception(error.__cause__)
+                return recording
+            if plan is not None or not recording.error.repeat:
                 raise
-            traceback.print_exc()
-            recording.error = first_line(error)
-            break
-        recording.calls.append(record)
-        live.append(flatten(result).tensors())  # arrays too, which may be views of a tensor
-    recording.changed_parameters = state.changed_parameters()
-    for record, outputs in zip(recording.calls, live, strict=True):
-        record.overwritten = [path for path, tensor in outputs.items() if not _survived(tensor, record.outputs[path])]
-    if again and not recording.error:
-        _repeat(side, again, watch, recording, live)
+            recording.attributes = observer.attributes.result()
+    observer.held.mark_changed()
+    observer.state.undo_training()
     return recording
 
 
-def call_with_gradients(
-    side: Side, args: tuple[Any, ...], kwargs: dict[str, Any], after_backward: Callable[[], None] = lambda: None
-) -> Any:
-    """One call. In training, unless the pipeline has a backward pass of its own, one under a seeded cotangent."""
-    if not side.declaration.gradients:
-        with torch.no_grad():
-            return drained(side.call(args, kwargs))
-    passes = 0
-
-    def own_backward(backward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        nonlocal passes
-        backward(*args, **kwargs)
-        passes += 1
-        after_backward()
-
-    with torch.enable_grad(), intercept(torch.autograd, "backward", own_backward):
-        result = drained(side.call(args, kwargs))
-    if not passes:
-        outputs = [tensor for tensor in tensors_in(result).values() if tensor.requires_grad]
-        generator = torch.Generator(side.subject.device).manual_seed(1)
-        # Rounded to bfloat16, so that every precision gets the very same numbers.
-        drawn = [torch.randn(out.shape, generator=generator, device=generator.device).bfloat16() for out in outputs]
-        if outputs:
-            torch.autograd.backward(outputs, [cotangent.to(out) for cotangent, out in zip(drawn, outputs, strict=True)])
-        after_backward()
-    return result
+def steady_plan(calls: list[CallRecord]) -> list[int]:
+    """Which inputs to repeat, so that each is seen once its shapes are warm. Each pass begins at the first input."""
+    shapes = [repr((call.layouts, call.scalars, sorted(call.evidence.target_shapes))) for call in calls]
+    seen: Counter[str] = Counter()
+    plan: list[int] = []
+    waiting, length = set(range(len(calls))), len(calls)
+    while True:
+        for index, shape in enumerate(shapes[:length]):
+            if seen[shape] >= WARM_CALLS:
+                waiting.discard(index)
+            seen[shape] += 1
+        if not waiting:
+            return plan
+        length = max(waiting) + 1
+        plan += range(1, length + 1)
 
 
-def name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
-    named = {f"argument {key}": value for key, value in (*enumerate(args), *kwargs.items())}
-    return Flat({path: leaf for name, value in named.items() for path, leaf in flatten(value, name).items()})
+class _Observer:
+    def __init__(
+        self,
+        side: Side,
+        calls: list[Arguments],
+        watch: Watch,
+        source: Any,
+        count_operators: bool,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.side, self.calls, self.watch, self.progress = side, calls, watch, progress
+        self.is_eager, self.count_operators = source is None, count_operators
+        holders = [side.model] if source is None else [side.model, source]
+        self.state = State(holders, side.declaration.target, training=side.declaration.gradients)
+        self.attributes, self.held = Attributes(holders), HeldOutputs()
+        self.recording = Recording(initial=self.state.initial)
+        if count_operators:
+            modules = modules_of(side.model).items()
+            self.recording.state_dict_keys = [prefix + key for prefix, module in modules for key in module.state_dict()]
+        self.made: Counter[int] = Counter()
+        self.position = 1, 0
 
+    def make(self, numbers: Sequence[int]) -> None:
+        fresh: list[Arguments] = []
+        for number in numbers:
+            self.position = _, repeat = number, self.made[number]
+            self.made[number] += 1
+            self.progress(f"call {number} of {len(self.calls)}" + (f", repeat {repeat}" if repeat else ""))
+            if number == 1:
+                fresh = clone(self.calls[: max(numbers)])  # together, since calls may share an object such as a cache
+            if number == 1 and repeat:
+                self.state.undo_training()
+                with blaming_the_model():
+                    self.side.reset()
+            record = self._call(fresh[number - 1], CallRecord(number, repeat))
+            if repeat:
+                _share_what_is_equal(record, self.recording.calls[number - 1])
+            (self.recording.repeats if repeat else self.recording.calls).append(record)
 
-def _observe_call(
-    side: Side, args: tuple[Any, ...], kwargs: dict[str, Any], state: State, watch: Watch, *, eager: bool
-) -> tuple[CallRecord, Any]:
-    device, training = side.subject.device, side.declaration.gradients
-    arguments = name_arguments(args, kwargs)
-    given, before = arguments.tensors(), snapshot(arguments)
-    if training and not any(tensor.requires_grad for tensor in (*given.values(), *state.parameters().values())):
-        for tensor in given.values():
-            tensor.requires_grad_(tensor.is_floating_point())
-    dense = {path: tensor for path, tensor in given.items() if has_storage(tensor)}
-    floats = [tensor for tensor in before.tensors().values() if tensor.is_floating_point() and tensor.numel()]
-    record = CallRecord(
-        layouts={path: (tuple(tensor.shape), tensor.stride()) for path, tensor in dense.items()},
-        scalars={
-            path: _scalar(leaf) for path, leaf in before.items() if path not in dense or f"type({path})" in before
-        },
-        overlapping=[(one, other) for one, other in combinations(dense, 2) if overlap(dense[one], dense[other])],
-        input_rms=min(
-            (float(tensor.float().nan_to_num(0, 0, 0).square().mean().sqrt()) for tensor in floats), default=0.0
-        ),
-        evidence=watch.begin_call(),
-    )
+    def settle(self, plan: Sequence[int]) -> None:
+        """Go on while a pass still compiles, since what ships is what runs after that."""
+        last_pass = range(1, plan[-1] + 1)
+        for _ in range(max(MOST_SETTLING_CALLS // len(last_pass), WARM_CALLS)):
+            records = self.recording.repeats[-len(last_pass) :]
+            if not any(each.evidence.graphs for each in records) or records[-1].evidence.fallbacks:
+                return
+            self.make(last_pass)
+        self.recording.settled = False
 
-    def differentiated() -> dict[str, Tensor]:
+    def _call(self, call: Arguments, record: CallRecord) -> CallRecord:
+        side, device = self.side, self.side.subject.device
+        arguments = name_arguments(call)
+        given, before = arguments.tensors(), snapshot(arguments)
+        differentiable = (*given.values(), *self.state.parameters().values())
+        if side.declaration.gradients and not any(tensor.requires_grad for tensor in differentiable):
+            for tensor in given.values():
+                tensor.requires_grad_(tensor.is_floating_point())
+        dense = {path: tensor for path, tensor in given.items() if has_storage(tensor)}
+        _describe_arguments(record, dense, before, real=tensors_in(call).values())
+        record.evidence = self.watch.begin_call()
         leaves = {path: tensor for path, tensor in given.items() if tensor.is_leaf}
-        return leaves | {f"parameter {name}": parameter for name, parameter in state.parameters().items()}
+        position = random_position(device)
+        counting = self.count_operators and (record.number, record.repeat) == (1, 1)
+        # A candidate's call may compile for minutes, so only eager calls wait for their turn at a GPU.
+        with (
+            turn(alone=False) if self.is_eager and device.type == "cuda" else nullcontext(),
+            self.watch.counting_operators() if counting else nullcontext() as operators,
+            blaming_the_model(),
+        ):
+            synchronize(device)
+            started = time.perf_counter()
+            result = call_with_gradients(side, call, functools.partial(self._keep_gradients, record, leaves))
+            synchronize(device)
+            record.seconds += time.perf_counter() - started
+        self.recording.operators = operators or self.recording.operators
+        if (after := random_position(device)) != position:
+            record.random = hash_text(after.hex())
+        with blaming_the_model():  # CUDA graphs may have overwritten a part of the result already
+            record.outputs = snapshot(result)
+        outputs = tensors_in(result, "output")
+        record.devices = {path: tensor.device.type for path, tensor in outputs.items()}
+        weights = {Alias(f"weight {name}", is_weight=True): each for name, each in weights_of(side.model).items()}
+        record.aliases = aliases(outputs, {Alias(path): tensor for path, tensor in dense.items()} | weights)
+        left = name_arguments(call).items()
+        record.written = snapshot(Flat({path: leaf for path, leaf in left if not same_bits(leaf, before.get(path))}))
+        kept = self.watch.kept_state()
+        self.recording.hides_state |= kept is None
+        self.state.record_changes(record, kept)
+        self.attributes.note_changes()
+        if side.declaration.gradients:
+            for tensor in (*leaves.values(), *self.state.parameters().values()):
+                tensor.grad = None
+        self.held.add(record, flatten(result).tensors())  # arrays too, which may be views of a tensor
+        return record
 
-    def keep_gradients() -> None:
+    def _keep_gradients(self, record: CallRecord, leaves: dict[str, Tensor]) -> None:
         """At once, since a training step goes on to clip or clear them. The copying is not part of the call's time."""
-        synchronize(device)
-        started = time.perf_counter()
-        for path, tensor in differentiated().items():
+        synchronize(self.side.subject.device)
+        started, parameters = time.perf_counter(), self.state.parameters()
+        for name, tensor in (leaves | parameters).items():
             if tensor.grad is not None:
-                record.gradients[f"gradient of {path}"] = host_copy(tensor.grad)
+                record.gradients[gradient_path(name)] = host_copy(tensor.grad)
+        record.trained |= {name for name, parameter in parameters.items() if parameter.grad is not None}
         record.seconds -= time.perf_counter() - started
 
-    position = random_position(device)
-    # A candidate's call may compile for minutes, so only eager calls wait for their turn at a GPU.
-    with turn(alone=False) if eager and device.type == "cuda" else nullcontext():
-        synchronize(device)
-        started = time.perf_counter()
-        result = call_with_gradients(side, args, kwargs, keep_gradients)
-        synchronize(device)
-        record.seconds += time.perf_counter() - started
-    if (after := random_position(device)) != position:
-        record.random = hash_text(after.hex())
-    outputs = tensors_in(result, "output")
-    record.outputs = snapshot(result)
-    record.devices = {path: tensor.device.type for path, tensor in outputs.items()}
-    record.aliases = _aliases(outputs, dense | {f"weight {name}": w for name, w in weights_of(side.model).items()})
-    left = name_arguments(args, kwargs)
-    record.written = snapshot(
-        Flat({path: leaf for path, leaf in left.items() if not same_bits(leaf, before.get(path))})
-    )
-    record.state = state.changed(record.gradients)
-    for tensor in differentiated().values() if training else ():
-        tensor.grad = None
-    return record, result
+
+def _describe_arguments(record: CallRecord, dense: dict[str, Tensor], before: Flat, real: Iterable[Tensor]) -> None:
+    """`real` are the tensors among the arguments. The others in `dense` stand for floats and lists of numbers."""
+    tensors = {id(tensor) for tensor in real}
+    record.layouts = {path: Layout(tuple(tensor.shape), tensor.stride()) for path, tensor in dense.items()}
+    record.scalars = {path: _scalar(leaf) for path, leaf in before.items() if id(dense.get(path)) not in tensors}
+    record.overlapping = [(one, other) for one, other in combinations(dense, 2) if overlap(dense[one], dense[other])]
+    floats = [tensor for tensor in before.tensors().values() if tensor.is_floating_point() and tensor.numel()]
+    sizes = [float(tensor.float().nan_to_num(0, 0, 0).square().mean().sqrt()) for tensor in floats]
+    record.input_rms = min(sizes, default=0.0)
 
 
 def _scalar(leaf: Any) -> Any:
-    return (leaf.tolist() if leaf.numel() < 16 else None) if isinstance(leaf, Tensor) else leaf
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.tolist() if leaf.numel() < 16 else None
 
 
-def _aliases(outputs: dict[str, Tensor], others: dict[str, Tensor]) -> dict[str, list[str]]:
-    by_storage: dict[int, list[tuple[str, Tensor]]] = {}
-    for name, tensor in others.items():
-        if has_storage(tensor):
-            by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append((name, tensor))
-    aliases: dict[str, list[str]] = {}
-    starts: dict[int, str] = {}
-    for path, tensor in outputs.items():
-        if has_storage(tensor):
-            shared = [
-                name
-                for name, other in by_storage.get(tensor.untyped_storage().data_ptr(), ())
-                if overlap(tensor, other)
-            ]
-            # Outputs may be interleaved views of one buffer, so only a common start proves common elements.
-            first = starts.setdefault(tensor.data_ptr(), path)
-            aliases[path] = shared + ([] if first == path else [first])
-    return aliases
-
-
-def _survived(tensor: Tensor, recorded: Tensor) -> bool:
-    try:
-        return same_bits(tensor, recorded)
-    except RuntimeError:  # CUDA graphs make an overwritten output unreadable
-        return False
-
-
-def _repeat(side: Side, call: Arguments, watch: Watch, recording: Recording, live: list[dict[str, Tensor]]) -> None:
-    """One more call: it shows what runs eagerly, whether the model has state, and whether outputs are reused."""
-    watch.begin_call()
-    side.reset()
-    try:
-        with watch.eager_operators(recording.eager_operators):
-            result = call_with_gradients(side, *call)
-    except Exception:  # a model that has no `reset` need not take a further call
-        traceback.print_exc()
-        return
-    recording.repeat = snapshot(result)
-    for tensor in weights_of(side.model).values():
-        tensor.grad = None
-    # Equal inputs overwrite an output with equal values, which only its address gives away.
-    returned = {tensor.data_ptr() for tensor in flatten(result).tensors().values() if has_storage(tensor)}
-    for record, outputs in zip(recording.calls, live, strict=True):
-        for path, tensor in outputs.items():
-            reused = True
-            with suppress(RuntimeError):
-                reused = has_storage(tensor) and tensor.data_ptr() in returned
-            if reused and path not in record.overwritten:
-                record.overwritten.append(path)
+def _share_what_is_equal(record: CallRecord, first: CallRecord) -> None:
+    """Most repeats give the same bits, and then cost neither memory nor a second comparison."""
+    parts = [
+        (record.outputs, first.outputs),
+        (record.written, first.written),
+        (record.state, first.state),
+        (record.gradients, first.gradients),
+    ]
+    for ours, theirs in parts:
+        ours.update(
+            {path: theirs[path] for path, leaf in ours.items() if path in theirs and same_bits(leaf, theirs[path])}
+        )
+    updates = [Flat({name: each.after for name, each in call.updates.items()}) for call in (record, first)]
+    record.as_at_first = (
+        all(same_leaves(*pair) for pair in parts)
+        and same_leaves(*updates)
+        and (record.aliases, record.devices) == (first.aliases, first.devices)
+    )

@@ -15,7 +15,7 @@ from torchqual._compat.tensors import TorchDispatchMode, pytree, storage_key
 from torchqual._util.devices import release_memory
 from torchqual._util.tree import drained, tensors_in
 from torchqual._util.tree.tensors import inner_tensors
-from torchqual.declare.declaration import Side
+from torchqual.declare.subject import Side
 from torchqual.declare.target import Call, intercept, locate, modules_of, weights_of
 from torchqual.record.golden import working_dtype
 

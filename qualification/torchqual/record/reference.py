@@ -1,33 +1,35 @@
 """The eager and golden results of a declaration, computed once and shared by its variants."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from filelock import FileLock, Timeout
 
 from torchqual._compat.dynamo import compiler_imported
-from torchqual._util.devices import release_memory, seed_everything
-from torchqual._util.errors import DeclarationError, first_line
+from torchqual._util.devices import release_memory
+from torchqual._util.errors import DeclarationError
 from torchqual._util.hashing import hash_tensors, hash_text, hash_tree
-from torchqual._util.tree import Flat, clone, drained, has_storage
+from torchqual._util.tree import Flat, has_storage
 from torchqual._util.turns import PATIENCE_S
 from torchqual.comparison import Bounds, Precision, compare
 from torchqual.comparison.precision import for_quantised_activations
-from torchqual.declare.declaration import Arguments, Declaration, Side, Subject
-from torchqual.declare.target import Call, intercept, locate, weights_of
+from torchqual.declare.declaration import Declaration
+from torchqual.declare.subject import Side, Step, Subject
+from torchqual.declare.target import Arguments, weights_of
+from torchqual.findings import Kind
+from torchqual.record.bits import same_leaves
+from torchqual.record.draws import Draws, record_draws
 from torchqual.record.evidence import Watch, holds_compiled_module
 from torchqual.record.golden import Boundary, run_golden, working_dtype, working_precision
-from torchqual.record.observe import Recording, observe
+from torchqual.record.observe import ModelError, observe
 from torchqual.record.quantisation import quantises_activations
-from torchqual.record.state import same_leaves
-
-Step = Callable[[Any], Any] | None
+from torchqual.record.recording import CallRecord, Recording
+from torchqual.record.replay import require_calls
 
 
 @dataclass
@@ -68,24 +70,43 @@ class Reference:
     """Another run of eager, where it gave other bits."""
     unrepeatable: str | None = None
     stateful: bool = False
-    """Whether a call, even after `reset`, depends on the calls before it."""
-    resets: bool = False
-    """Whether the declaration has a `reset`, which does bring eager back to its start."""
+    """Whether a call's outputs, even after `reset`, depend on the calls before it."""
+    has_reset: bool = False
+    draws: Draws | None = None
+    """Eager under many seeds, where the target draws random numbers."""
     input_gradients: bool = False
     ran_compiled: bool = False
     peak_bytes: int = 0
+    why_no_golden: str | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def random(self) -> bool:
         return any(call.random for call in self.eager.calls)
 
+    @property
+    def target_is_random(self) -> bool:
+        return any(call.evidence.target_drew for call in self.eager.calls)
+
+    @functools.cached_property
+    def drifts(self) -> bool:
+        """Whether a repeat does anything else than the first call. If not, only eager has to make them."""
+        return not all(call.as_at_first for call in self.eager.repeats)
+
+    @property
+    def plan_for_others(self) -> list[int]:
+        return self.eager.plan if self.drifts else []
+
+    def counterpart(self, recording: Recording | None, call: CallRecord) -> CallRecord | None:
+        """The same call in one of this reference's recordings."""
+        return recording.find(call.number, call.repeat if self.drifts else 0) if recording else None
+
     def beyond_rounding(self, one: Flat, other: Flat, bounds: Bounds | None) -> str | None:
         """The first output that differs between two runs of one side by more than rounding could."""
         share = bounds.mismatches if bounds else 0.0
         rounding = Bounds(relative_rms=self.precision.ceiling, mismatches=share, finite=False)
-        reasons = () if same_leaves(one, other) else compare(one, other, bounds=rounding).mismatches
-        return reasons[0].path if reasons else None
+        found = () if same_leaves(one, other) else compare(one, other, bounds=rounding).mismatches
+        return next((each.path for each in found if each.kind is not Kind.UNSEEN), None)
 
     def settled(self, subject: Subject) -> Subject:
         """The subject as it was recorded."""
@@ -109,12 +130,12 @@ def record_reference(subject: Subject, step: Step = None, full: Reference | None
 
     `full` is the reference without the lossy `step`, whose golden may serve again.
     """
-    if not subject.kind.gradients:
+    if not subject.declared.gradients:
         return _record(subject, step, full.golden if full else None)
     try:
         return _record(replace(subject, input_gradients=True), step)
-    except RuntimeError as error:  # an input that is written to, or goes to NumPy, cannot require a gradient
-        note = f"the inputs' gradients are not compared, since eager then raises {first_line(error)}"
+    except ModelError as error:  # an input that is written to, or goes to NumPy, cannot require a gradient
+        note = f"the inputs' gradients are not compared, since eager then raises {error}"
     release_memory()
     reference = _record(subject, step)
     reference.notes.append(note)
@@ -140,7 +161,7 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     calls = side.calls()
     identity, compiled = Identity.of(side, calls), holds_compiled_module(side.model)
     for_golden = golden_step(side, step)
-    reference, boundary, dtype = _eager(side, calls, repeat=True)
+    reference, boundary, dtype = _eager(side, calls, count_operators=True)
     reference.identity, reference.input_gradients = identity, subject.input_gradients
     reference.peak_bytes = torch.cuda.max_memory_allocated(subject.device) if on_gpu else 0
     del side, calls
@@ -150,9 +171,11 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     calls = side.calls()
     identity.require(Identity.of(side, calls), "on two calls")
     with Watch().active() if compiler_imported() else nullcontext(Watch()) as watch:
-        second = observe(side, calls, watch=watch)
+        second = observe(side, calls, plan=reference.plan_for_others, watch=watch)
     reference.ran_compiled = compiled or any(call.evidence.entries.total() for call in second.calls)
     _note_repeatability(subject, reference, second)
+    if reference.target_is_random and not (reference.stateful or reference.unrepeatable):
+        reference.draws = record_draws(side, calls, first_seed=1)
     del side, calls
     release_memory()
 
@@ -164,10 +187,12 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     return reference
 
 
-def reference_for(eager: Side, golden: Callable[[], Side], calls: list[Arguments]) -> Reference:
-    """Eager and golden for other calls than the declared ones."""
-    reference, boundary, dtype = _eager(eager, clone(calls), repeat=False)
-    _add_golden(reference, golden, lambda _: clone(calls), boundary, dtype, eager.subject, eager.direct)
+def reference_for(
+    eager: Side, golden: Callable[[], Side], calls: list[Arguments], plan: Sequence[int] | None = None
+) -> Reference:
+    """Eager and golden for other calls than the declared ones. Raises ModelError if eager refuses them."""
+    reference, boundary, dtype = _eager(eager, calls, plan=plan)
+    _add_golden(reference, golden, lambda _: calls, boundary, dtype, eager.subject)
     return reference
 
 
@@ -197,59 +222,20 @@ def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
     return record()
 
 
-def record_target_calls(side: Side, calls: list[Arguments]) -> tuple[list[Arguments], torch.dtype | None]:
-    """The calls that the pipeline makes on the target, as they were before it ran, and the autocast around them."""
-    made: list[Arguments] = []
-
-    def note(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with torch.inference_mode(False):
-            made.append(clone((args, kwargs)))
-        return method(*args, **kwargs)
-
-    boundary, target = Boundary(), side.declaration.target
-    seed_everything()
-    with (
-        boundary.listening(side.model, target, side.subject.device),
-        intercept(*locate(side.model, target), note),
-        torch.set_grad_enabled(side.declaration.gradients),
-    ):
-        for args, kwargs in calls:
-            drained(side.call(args, kwargs))
-    _require_calls(boundary, target)
-    return made, boundary.autocast
-
-
-def with_replay(subject: Subject, folder: Path) -> Subject:
-    """For `replay = True`: the subject whose inputs are the calls that eager's pipeline made. Records them once."""
-    if not subject.kind.replay:
-        return subject
-    path, dtype_file = folder / "replayed.pt", folder / "autocast.pt"
-    if not dtype_file.exists():
-        side = subject.side()
-        made, autocast = record_target_calls(side, side.calls())
-        torch.save(made, path, pickle_module=cloudpickle, pickle_protocol=4)
-        torch.save(autocast, dtype_file)
-    return replace(subject, replayed=path, autocast=torch.load(dtype_file))
-
-
-def _eager(side: Side, calls: list[Arguments], *, repeat: bool) -> tuple[Reference, Boundary, torch.dtype]:
+def _eager(
+    side: Side, calls: list[Arguments], *, plan: Sequence[int] | None = None, count_operators: bool = False
+) -> tuple[Reference, Boundary, torch.dtype]:
     boundary, target, device = Boundary(), side.declaration.target, side.subject.device
     dtype = working_dtype(side.model, target, calls)
     with boundary.listening(side.model, target, device):
-        recording = observe(side, calls, repeat=repeat)
-    _require_calls(boundary, target)
+        recording = observe(side, calls, plan=plan, count_operators=count_operators)
+    require_calls(boundary, target)
     precision = working_precision(side.model, dtype, boundary, device)
     if (boundary.autocast or dtype).itemsize >= 4 and quantises_activations(side):
         precision = for_quantised_activations(precision)
-    return Reference(recording, None, precision, boundary.autocast), boundary, dtype
-
-
-def _require_calls(boundary: Boundary, target: str) -> None:
-    if not boundary.calls:
-        raise DeclarationError(
-            f"the pipeline never called the model's {target!r}; call it in `run`, "
-            "or set `target` to the method or submodule that `run` does call"
-        )
+    reference = Reference(recording, None, precision, boundary.autocast)
+    reference.has_reset = side.subject.declared.reset is not Declaration.reset
+    return reference, boundary, dtype
 
 
 def _add_golden(
@@ -259,7 +245,6 @@ def _add_golden(
     boundary: Boundary,
     dtype: torch.dtype,
     subject: Subject,
-    direct: bool = False,
 ) -> None:
     sides: list[Side] = []
 
@@ -270,15 +255,19 @@ def _add_golden(
 
     def run(_: Any) -> Recording:
         side = sides.pop()
-        return observe(side, calls(side))
+        return observe(side, calls(side), plan=reference.plan_for_others)
 
-    piped = subject.piped and not direct
-    reference.golden, note = run_golden(model, run, subject.kind.target, boundary, dtype, subject.device, piped=piped)
-    reference.notes += [note] if note else []
+    reference.golden, note = run_golden(
+        model, run, subject.declared.target, boundary, dtype, subject.device, piped=subject.piped
+    )
+    if reference.golden is None:
+        reference.why_no_golden = note
+    elif note:
+        reference.notes.append(note)
 
 
 def _note_repeatability(subject: Subject, reference: Reference, second: Recording) -> None:
-    beyond_rounding = functools.partial(reference.beyond_rounding, bounds=subject.kind.bounds)
+    beyond_rounding = functools.partial(reference.beyond_rounding, bounds=subject.declared.bounds)
     for number, (first, again) in enumerate(zip(reference.eager.calls, second.calls, strict=True), 1):
         if not (same_leaves(first.outputs, again.outputs) and same_leaves(first.gradients, again.gradients)):
             reference.second = second
@@ -290,6 +279,7 @@ def _note_repeatability(subject: Subject, reference: Reference, second: Recordin
             )
     if reference.second and not reference.unrepeatable:
         reference.notes.append("two runs of eager differ in their last bits, which counts as noise")
-    repeat = reference.eager.repeat
-    reference.stateful = repeat is None or bool(beyond_rounding(repeat, reference.eager.calls[0].outputs))
-    reference.resets = subject.kind.reset is not Declaration.reset and not reference.stateful
+    eager = reference.eager
+    reference.stateful = eager.error is not None or any(
+        beyond_rounding(call.outputs, eager.calls[call.number - 1].outputs) for call in eager.repeats
+    )

@@ -1,176 +1,233 @@
 """What has changed since an earlier report, and which changes are regressions."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from enum import StrEnum, auto
 
+from msgspec.structs import replace
+
+from torchqual.findings import Basis, CheckId, Status
+from torchqual.report.measured import Change, MeanError, Span
+from torchqual.report.model import DeclaredBounds, Environment, Report, Result, Verdict
 from torchqual.report.text import number
 
-Record = dict[str, Any]
-Change = tuple[bool, str]
-
 # The mean error, as a share of its limit, may grow by this factor and then this much.
-CREEP, CREEP_SLACK = 1.2, 0.03
+CREEP, CREEP_ALLOWANCE = 1.2, 0.03
 # Other inputs, weights or hardware draw other rounding errors.
 CREEP_ELSEWHERE = 0.25
 # Beyond the quartiles of both runs, since a machine's speed also drifts between runs.
 DRIFT_GPU, DRIFT_CPU = 0.1, 0.25
 
 
-def followed(baseline: Record, ids: list[str]) -> Record:
+class Topic(StrEnum):
+    VERDICT = auto()
+    VANISHED = auto()
+    LIMIT = auto()
+    RANGE = auto()
+    PROVENANCE = auto()
+    ERROR = auto()
+    GRAPHS = auto()
+    SPEED = auto()
+
+    def change(self, text: str, *, worse: bool = True) -> Change:
+        return Change(regression=worse, text=text, kind=self.value)
+
+
+def followed(baseline: Report, ids: list[str]) -> Report:
     """The baseline under today's `ids`: a class that moved to another file is still the same class."""
-    earlier = {result["id"] for result in baseline["results"]}
+    earlier = {result.id for result in baseline.results}
     arrived = {each.partition("::")[2]: each for each in ids if each not in earlier}
     moved = {each: arrived.pop(each.partition("::")[2], each) for each in sorted(earlier - set(ids))}
-    return baseline | {"results": [each | {"id": moved.get(each["id"], each["id"])} for each in baseline["results"]]}
+    return replace(baseline, results=[replace(each, id=moved.get(each.id, each.id)) for each in baseline.results])
 
 
-def vanished(baseline: Record, ids: list[str], results: list[Record]) -> list[str]:
+def vanished(baseline: Report, ids: list[str], results: list[Result]) -> list[str]:
     """What the baseline had, and this run has lost or skips. What is only deselected is still there."""
-    by_id, found = {result["id"]: result for result in results}, []
-    for before in followed(baseline, ids)["results"]:
-        now = by_id.get(before["id"])
-        if before["id"] not in ids:
-            found.append(f"{before['id']} has vanished")
-        elif now and now["verdict"] == "skipped":
-            found += [f"{now['id']} was qualified, and is now skipped: {now['reason']}"] * (
-                before["verdict"] == "qualified"
-            )
+    by_id, found = {result.id: result for result in results}, []
+    for before in followed(baseline, ids).results:
+        now = by_id.get(before.id)
+        if before.id not in ids:
+            found.append(f"{before.id} has vanished")
+        elif now and now.verdict is Verdict.SKIPPED:
+            if before.verdict is Verdict.QUALIFIED:
+                found.append(f"{now.id} was qualified, and is now skipped: {now.reason}")
         elif now:
-            held = {check["name"] for check in before["checks"] if check["status"] == "held"}
+            held = {check.name for check in before.checks if check.status is Status.HELD}
             found += [
-                f"{now['id']}: the check {check['name']} held, and is now skipped"
-                for check in now["checks"]
-                if check["status"] == "skipped" and check["name"] in held
+                f"{now.id}: the check {check.name} held, and is now skipped"
+                for check in now.checks
+                if check.status is Status.SKIPPED and check.name in held
             ]
-    return [f"baseline: {text}" for text in dict.fromkeys(found)]
+    return list(dict.fromkeys(found))
 
 
-def changes_of(result: Record, environment: Record, baseline: Record) -> list[Record]:
+def changes_of(result: Result, environment: Environment, baseline: Report) -> list[Change]:
     """One variant against its namesake, from like hardware if the baseline has one."""
 
-    def alike(other: Record) -> bool:
-        theirs = baseline["runs"][other["run"]]
-        keys = ["device_name", "cores"] if theirs["device"] == "cpu" else ["device_name"]
-        return all(theirs["environment"].get(key) == environment.get(key) for key in keys)
+    def alike(other: Result) -> bool:
+        run = baseline.runs[other.run]
+        same_cores = run.device != "cpu" or run.environment.cores == environment.cores
+        return run.environment.device_name == environment.device_name and same_cores
 
-    namesakes = [other for other in baseline["results"] if other["id"] == result["id"]]
+    namesakes = [other for other in baseline.results if other.id == result.id]
     if not namesakes:
-        return [{"regression": False, "text": "is new"}]
-    before = max(reversed(namesakes), key=lambda other: (alike(other), other["verdict"] == "qualified"))
-    on_cpu = baseline["runs"][before["run"]]["device"] == "cpu"
-    changes = [
+        return [Topic.VERDICT.change("is new", worse=False)]
+    before = max(reversed(namesakes), key=lambda other: (alike(other), other.verdict is Verdict.QUALIFIED))
+    drift = DRIFT_CPU if baseline.runs[before.run].device == "cpu" else DRIFT_GPU
+    return [
         *_checks(result, before),
-        *_declarations(result, before),
+        *_limits(result, before),
+        *_ranges(result, before),
         *_errors(result, before, alike(before)),
         *_graphs(result, before),
-        *_speed(result, before, alike(before), DRIFT_CPU if on_cpu else DRIFT_GPU),
+        *_speed(result, before, alike(before), drift),
     ]
-    return [{"regression": regression, "text": text} for regression, text in changes]
 
 
-def diff(old: Record, new: Record) -> list[Change]:
+def diff(old: Report, new: Report) -> list[Change]:
     """Every change between two reports."""
-    ids = [each for run in new["runs"] for each in run["collected"]]
+    ids = [each for run in new.runs for each in run.collected]
     old = followed(old, ids)
-    changes = [(True, text.removeprefix("baseline: ")) for text in vanished(old, ids, new["results"])]
-    earlier = {result["id"]: result["verdict"] for result in old["results"]}
-    for result in new["results"]:
-        if (was := earlier.get(result["id"])) != result["verdict"] and result["verdict"] != "skipped":
-            changes += [
-                (result["verdict"] != "qualified", f"{result['id']}: is {result['verdict']}, was {was or 'absent'}")
-            ]
-        found = changes_of(result, new["runs"][result["run"]]["environment"], old) if was else []
-        changes += [(change["regression"], f"{result['id']}: {change['text']}") for change in found]
-    return changes + [(True, problem) for run in new["runs"] for problem in run["problems"]]
+    changes = [Topic.VANISHED.change(text) for text in vanished(old, ids, new.results)]
+    earlier = {result.id: result.verdict for result in old.results}
+    for result in new.results:
+        was = earlier.get(result.id)
+        if result.verdict not in (was, Verdict.SKIPPED):
+            text = f"{result.id}: is {result.verdict}, was {was or 'absent'}"
+            changes.append(Topic.VERDICT.change(text, worse=result.verdict is not Verdict.QUALIFIED))
+        if was:
+            found = changes_of(result, new.runs[result.run].environment, old)
+            changes += [replace(change, text=f"{result.id}: {change.text}") for change in found]
+    return changes + [Topic.VERDICT.change(problem) for run in new.runs for problem in run.problems]
 
 
-def _checks(now: Record, before: Record) -> Iterator[Change]:
-    names = {check["name"] for check in now["checks"]}
-    for check in before["checks"]:
-        if check["name"] not in names and check["name"] not in ("baseline", "known_failure"):
-            yield True, f"the check {check['name']} has vanished"
-    if "output_paths" in now and (lost := sorted(set(before.get("output_paths", ())) - set(now["output_paths"]))):
-        yield True, f"outputs have vanished: {', '.join(lost[:5])}"
-    if "calls" in now and now["calls"] < before.get("calls", 0):
-        yield True, f"inputs have vanished: {now['calls']} calls, was {before['calls']}"
+def _checks(now: Result, before: Result) -> Iterator[Change]:
+    names = {check.name for check in now.checks} | {CheckId.BASELINE, CheckId.KNOWN_FAILURE}
+    for name in dict.fromkeys(check.name for check in before.checks):
+        if name not in names:
+            yield Topic.VANISHED.change(f"the check {name} has vanished")
+    if now.output_paths is not None and (lost := sorted(set(before.output_paths or ()) - set(now.output_paths))):
+        yield Topic.VANISHED.change(f"outputs have vanished: {', '.join(lost[:5])}")
+    if now.calls is not None and now.calls < (before.calls or 0):
+        yield Topic.VANISHED.change(f"inputs have vanished: {now.calls} calls, was {before.calls}")
 
 
-def _declarations(now: Record, before: Record) -> Iterator[Change]:
-    def strictness(result: Record) -> dict[str, tuple[float, Any]]:
-        """For each declared limit, a number that is larger where it is looser, and the value itself."""
-        declared = result["declared"]
-        found = {
-            "min_speedup": (-(declared["min_speedup"] or 0), declared["min_speedup"]),
-            "max_warm_start_s": (declared["max_warm_start_s"] or math.inf, declared["max_warm_start_s"]),
-            "reuses_outputs": (declared["reuses_outputs"], declared["reuses_outputs"]),
-            "known_failure": (bool(result["known_failure"]), result["known_failure"]),
-        }
-        for group in ("bounds", "lossy_budget"):
-            bounds = declared[group] or {}
-            absent = math.inf if bounds or group == "bounds" else 0.0  # no lossy step is the strictest budget
-            for name in ("mean", "p99", "max", "relative_rms"):
-                found[f"{group}.{name}"] = (absent if bounds.get(name) is None else bounds[name], bounds.get(name))
-            found[f"{group}.mismatches"] = (bounds.get("mismatches", 0.0),) * 2
-            found[f"{group}.finite"] = (not bounds.get("finite", True), bounds.get("finite", True))
-        return found
+def _looseness(result: Result) -> dict[str, tuple[float, object]]:
+    """For each declared limit, a number that is larger where it is looser, and the value itself."""
 
-    earlier = strictness(before)
-    for name, (looseness, value) in strictness(now).items():
-        if looseness != earlier[name][0] and value != earlier[name][1]:
-            looser = looseness > earlier[name][0]
-            yield looser, f"{name} was {'loosened' if looser else 'tightened'} from {earlier[name][1]} to {value}"
+    def of_bounds(
+        group: str, bounds: DeclaredBounds | None, absent: float
+    ) -> Iterator[tuple[str, tuple[float, object]]]:
+        for name in ("mean", "p99", "max", "relative_rms"):
+            value = getattr(bounds, name) if bounds else None
+            yield f"{group}.{name}", (absent if value is None else value, value)
+        mismatches, finite = (bounds.mismatches, bounds.finite) if bounds else (0.0, True)
+        yield f"{group}.mismatches", (mismatches, mismatches)
+        yield f"{group}.finite", (not finite, finite)
+
+    declared = result.declared
+    return {
+        "min_speedup": (-(declared.min_speedup or 0), declared.min_speedup),
+        "max_warm_start_s": (declared.max_warm_start_s or math.inf, declared.max_warm_start_s),
+        "reuses_outputs": (declared.reuses_outputs, declared.reuses_outputs),
+        "known_failure": (bool(result.known_failure), result.known_failure),
+        **dict(of_bounds("bounds", declared.bounds, math.inf)),
+        # No lossy step is the strictest budget.
+        **dict(of_bounds("lossy_budget", declared.lossy_budget, math.inf if declared.lossy_budget else 0.0)),
+    }
 
 
-def _errors(now: Record, before: Record, alike: bool) -> Iterator[Change]:
-    def means(result: Record) -> dict[tuple[int, str], Record]:
-        found: dict[tuple[int, str], Record] = {}
-        for output in result.get("outputs", []):
-            for limit in output["limits"]:
-                if limit["statistic"] in ("mean", "mismatches") and limit["allowed"]:
-                    found.setdefault((output["call"], output["path"]), limit)
-        return found
+def _limits(now: Result, before: Result) -> Iterator[Change]:
+    earlier = _looseness(before)
+    for name, (looseness, value) in _looseness(now).items():
+        was_loose, was = earlier[name]
+        if looseness != was_loose and value != was:
+            looser = looseness > was_loose
+            text = f"{name} was {'loosened' if looser else 'tightened'} from {was} to {value}"
+            yield Topic.LIMIT.change(text, worse=looser)
 
-    hashes = [
-        key
-        for key in ("weights", "inputs")
-        if "provenance" in now and "provenance" in before and now["provenance"][key] != before["provenance"][key]
-    ]
-    yield from ((False, f"the {key} have changed") for key in hashes)
-    earlier, slack = means(before), CREEP_SLACK if alike and not hashes else CREEP_ELSEWHERE
+
+def _ranges(now: Result, before: Result) -> Iterator[Change]:
+    if now.ranges is not None and before.ranges:
+        yield from _narrowed("the package's range", now.ranges, before.ranges)
+    ours, theirs = now.declared.sweep, before.declared.sweep
+    if theirs is None:
+        return
+    if ours is None:
+        yield Topic.RANGE.change("the declared sweep has vanished")
+        return
+    yield from _narrowed("the swept size", ours.sizes, theirs.sizes)
+    if theirs.values:
+        yield from _narrowed("the swept", {"values": ours.values} if ours.values else {}, {"values": theirs.values})
+    if lost := sorted(set(theirs.layouts) - set(ours.layouts)):
+        yield Topic.RANGE.change(f"swept layouts have vanished: {', '.join(lost)}")
+    for name, count, was in (
+        ("examples", ours.examples, theirs.examples),
+        ("recompiles", ours.recompiles, theirs.recompiles),
+    ):
+        if count < was:
+            yield Topic.RANGE.change(f"the sweep's budget of {name} was cut from {was} to {count}")
+
+
+def _narrowed(what: str, now: Mapping[str, Span], before: Mapping[str, Span]) -> Iterator[Change]:
+    def top(span: Span) -> float:
+        return math.inf if span.greatest is None else span.greatest
+
+    def words(span: Span) -> str:
+        return f"{span.least:g} to {top(span):g}" + (f" in steps of {span.step}" if span.step > 1 else "")
+
+    for name, was in before.items():
+        if (span := now.get(name)) is None:
+            yield Topic.RANGE.change(f"{what} {name} has vanished; it was {words(was)}")
+        elif span != was:
+            narrower = span.least > was.least or top(span) < top(was) or span.step > was.step
+            text = f"{what} {name} was {'narrowed' if narrower else 'widened'} from {words(was)}, to {words(span)}"
+            yield Topic.RANGE.change(text, worse=narrower)
+
+
+def _mean_errors(result: Result) -> dict[tuple[int, int, str], MeanError]:
+    errors = [*(output.mean_error() for output in result.outputs or ()), *(result.other_errors or ())]
+    return {(error.call, error.repeat, error.path): error for error in errors if error}
+
+
+def _errors(now: Result, before: Result, alike: bool) -> Iterator[Change]:
+    if now.provenance and before.provenance:
+        for part in ("weights", "inputs"):
+            if getattr(now.provenance, part) != getattr(before.provenance, part):
+                alike = False
+                yield Topic.PROVENANCE.change(f"the {part} have changed", worse=False)
+    earlier, allowance = _mean_errors(before), CREEP_ALLOWANCE if alike else CREEP_ELSEWHERE
     crept = []
-    for key, limit in means(now).items():
-        if (old := earlier.get(key)) and old["basis"] == limit["basis"]:
-            share, was = limit["measured"] / limit["allowed"], old["measured"] / old["allowed"]
-            if share > CREEP * was + slack and limit["measured"] > old["measured"]:
-                text = (
-                    f"error has crept up in call {key[0]}, {key[1]}: {limit['statistic']} {number(limit['measured'])}"
-                )
-                crept.append(
-                    (share - was, f"{text} ({share:.0%} of its limit), was {number(old['measured'])} ({was:.0%})")
-                )
-        elif old and old["basis"] == "rule":
-            crept.append((0.0, f"the check was loosened: call {key[0]}, {key[1]} is no longer judged against golden"))
-    yield from ((True, text) for _, text in sorted(crept, reverse=True)[:5])
+    for key, error in _mean_errors(now).items():
+        if (old := earlier.get(key)) is None:
+            continue
+        share, was = error.measured / error.allowed, old.measured / old.allowed
+        place = f"call {error.call}, {error.path}"
+        if old.basis is Basis.RULE and error.basis is not Basis.RULE:
+            crept.append((0.0, Topic.LIMIT.change(f"the check was loosened: {place} is judged without golden")))
+        elif old.basis is error.basis and share > CREEP * was + allowance and error.measured > old.measured:
+            figures = f"{number(error.measured)} ({share:.0%} of its limit), was {number(old.measured)} ({was:.0%})"
+            crept.append((share - was, Topic.ERROR.change(f"error has crept up in {place}: {figures}")))
+    yield from (change for _, change in sorted(crept, key=lambda each: -each[0])[:5])
 
 
-def _graphs(now: Record, before: Record) -> Iterator[Change]:
-    if "evidence" in now and "evidence" in before:
-        for key, words in (("graph_breaks", "graph breaks"), ("recompiles", "recompiles")):
-            count, was = now["evidence"][key], before["evidence"][key]
-            if count != was:
-                yield key == "graph_breaks" and count > was, f"{words}: {count}, was {was}"
+def _graphs(now: Result, before: Result) -> Iterator[Change]:
+    ours, theirs = now.evidence, before.evidence
+    if ours and theirs and ours.graph_breaks != theirs.graph_breaks:
+        text = f"graph breaks: {ours.graph_breaks}, was {theirs.graph_breaks}"
+        yield Topic.GRAPHS.change(text, worse=ours.graph_breaks > theirs.graph_breaks)
+    if ours and theirs and ours.recompiles != theirs.recompiles:
+        yield Topic.GRAPHS.change(f"recompiles: {ours.recompiles}, was {theirs.recompiles}", worse=False)
 
 
-def _speed(now: Record, before: Record, alike: bool, drift: float) -> Iterator[Change]:
-    if "latency" not in now or "latency" not in before:
+def _speed(now: Result, before: Result, alike: bool, drift: float) -> Iterator[Change]:
+    ours, theirs = now.latency, before.latency
+    if not (ours and theirs):
         return
+    text = f"{ours.speedup:.3g}×, was {theirs.speedup:.3g}×"
     if not alike:
-        yield False, "timings were not compared: the baseline is from other hardware"
-        return
-    ours, theirs = now["latency"], before["latency"]
-    text = f"{ours['speedup']:.3g}×, was {theirs['speedup']:.3g}×"
-    if ours["speedup_quartiles"][1] < (1 - drift) * theirs["speedup_quartiles"][0]:
-        yield True, f"the speed-up has fallen by more than the noise: {text}"
-    elif (1 - drift) * ours["speedup_quartiles"][0] > theirs["speedup_quartiles"][1]:
-        yield False, f"the speed-up has risen: {text}"
+        yield Topic.SPEED.change("timings were not compared: the baseline is from other hardware", worse=False)
+    elif ours.speedup_quartiles[1] < (1 - drift) * theirs.speedup_quartiles[0]:
+        yield Topic.SPEED.change(f"the speed-up has fallen by more than the noise: {text}")
+    elif (1 - drift) * ours.speedup_quartiles[0] > theirs.speedup_quartiles[1]:
+        yield Topic.SPEED.change(f"the speed-up has risen: {text}", worse=False)

@@ -2,46 +2,53 @@
 
 import os
 import re
-from typing import Any
 
 from torchqual.report import text
+from torchqual.report.model import Report, Result, Verdict
 from torchqual.report.terminal import printable
+from torchqual.report.verdict import is_excused
 
-Record = dict[str, Any]
 
-
-def write_job_summary(report: Record) -> None:
+def write_job_summary(report: Report) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(path, "a", encoding="utf-8", errors="replace") as file:
             file.write(job_summary(report))
 
 
-def job_summary(report: Record) -> str:
+def job_summary(report: Report) -> str:
     results = text.worst_first(report)
     rows = [text.COLUMNS, *map(text.row, results)]
     table = [f"| {' | '.join(map(_markdown, row))} |" for row in rows]
     table.insert(1, "|---|---|---|--:|--:|--:|--:|")
-    notes = [f"{result['model']}[{result['variant']}]: {line}" for result in results for line in _explanations(result)]
-    bullets = [f"- {_markdown(line)}" for line in (*notes, *report["reasons"], *text.left_out(report))]
-    blocks = [[f"## torchqual: {report['verdict']}"], list(map(_markdown, text.speaks_for(report))), table, bullets]
+    notes = [f"{result.label}: {line}" for result in results for line in _explanations(result)]
+    bullets = [
+        f"- {_markdown(line)}" for line in (*notes, *text.caveat_lines(report), *report.reasons, *text.left_out(report))
+    ]
+    blocks = [[f"## torchqual: {text.overall(report)}"], list(map(_markdown, text.speaks_for(report))), table, bullets]
     return "".join("\n".join(block) + "\n\n" for block in blocks if block)
 
 
-def annotations(report: Record) -> list[str]:
-    lines = [f"::error title=torchqual::{_data(reason)}" for reason in report["reasons"]]
+def annotations(report: Report) -> list[str]:
+    lines = [f"::error title=torchqual::{_data(reason)}" for reason in report.reasons]
     for result in text.worst_first(report):
         label = text.verdict_label(result)
-        if label != "qualified":
-            level = "error" if label in ("failed", "incomplete") else "notice"
-            file, title = result["id"].partition("::")[0], f"{result['model']}[{result['variant']}]: {label}"
-            lines.append(f"::{level} file={_property(file)},title={_property(title)}::{_data(result['reason'] or '')}")
+        if result.verdict is Verdict.QUALIFIED:
+            level, message = "warning", "\n".join(map(str, result.caveats))
+        else:
+            harmless = result.verdict is Verdict.SKIPPED or is_excused(result)
+            level, message = "notice" if harmless else "error", result.reason or label
+        if message:
+            file, title = result.id.partition("::")[0], f"{result.label}: {label}{text.weakened(result)}"
+            lines.append(f"::{level} file={_property(file)},title={_property(title)}::{_data(message)}")
     return lines
 
 
-def _explanations(result: Record) -> list[str]:
+def _explanations(result: Result) -> list[str]:
     causes = text.causes(result)
-    changes = [change["text"] for change in result.get("changes", []) if f"baseline: {change['text']}" not in causes]
-    return [line[:500] for line in (result["known_failure"], *causes, *changes) if line]
+    regressions = [change.text for change in result.changes or () if change.regression]
+    # The first regression is among the causes already.
+    changes = [*regressions[1:], *(change.text for change in result.changes or () if not change.regression)]
+    return [line[:500] for line in (result.known_failure, *causes, *changes) if line]
 
 
 def _markdown(words: str) -> str:

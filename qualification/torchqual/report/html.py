@@ -2,19 +2,22 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import jinja2
+from msgspec.structs import replace
 
 from torchqual.report import text
+from torchqual.report.measured import Output
+from torchqual.report.model import Report, Result
 
-Record = dict[str, Any]
+Drawn = dict[str, str]
+"""Data URIs by name."""
 MOST_BYTES = 5_000_000
 ROWS = 12
 """Outputs shown for each check. The JSON has more."""
 
 
-def render(report: Record) -> str:
+def render(report: Report) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -26,13 +29,13 @@ def render(report: Record) -> str:
     results = text.worst_first(report)
     counts = Counter(map(text.verdict_label, results))
 
-    def page(pictures: list[Record | None]) -> str:
+    def page(pictures: list[Drawn | None]) -> str:
         return environment.get_template("report.html").render(
             report=report, results=results, counts=counts, pictures=pictures
         )
 
     # Failures come first, so they get their pictures before the size runs out.
-    pictures: list[Record | None] = [None] * len(results)
+    pictures: list[Drawn | None] = [None] * len(results)
     room = MOST_BYTES - len(page(pictures).encode(errors="replace"))
     for index, result in enumerate(results):
         drawn = _pictures(result)
@@ -43,46 +46,30 @@ def render(report: Record) -> str:
     return page(pictures)
 
 
-def _pictures(result: Record) -> Record:
-    picture, drawn = result.get("picture"), {}
-    if picture or "latency" in result:
-        from torchqual.report import plots  # matplotlib takes a second to import
+def _pictures(result: Result) -> Drawn:
+    picture, drawn = result.picture, {}
+    if not (picture or result.latency):
+        return {}
+    from torchqual.report import plots  # matplotlib takes a second to import
 
-        if picture and (image := picture.get("image")):
-            drawn = {side: f"data:image/jpeg;base64,{image[side]}" for side in ("eager", "compiled")}
-            drawn |= {"heat": plots.heat_map(image), "scale": plots.heat_scale()}
-        elif picture:
-            drawn = {"series": plots.series(picture)}
-        if picture:
-            drawn |= {
-                "distribution": plots.distribution(picture) or "",
-                "steps": plots.steps(picture) if picture["steps"] else "",
-            }
-        if "latency" in result:
-            drawn["latency"] = plots.latency(result["latency"])
-    return drawn
+    if result.latency:
+        drawn["latency"] = plots.latency(result.latency)
+    if picture is None:
+        return drawn
+    if image := picture.image:
+        drawn["eager"] = f"data:image/jpeg;base64,{image.eager}"
+        drawn["compiled"] = f"data:image/jpeg;base64,{image.compiled}"
+        drawn |= {"heat": plots.heat_map(image), "scale": plots.heat_scale()}
+    if picture.series:
+        drawn["series"] = plots.series(picture.series, picture.worst)
+    if picture.steps:
+        drawn["steps"] = plots.steps(picture.steps, picture.against)
+    return drawn | {"distribution": plots.distribution(picture) or ""}
 
 
-def _nearest(result: Record, check: str) -> tuple[list[Record], int]:
+def _nearest(result: Result, check: str) -> tuple[list[Output], int]:
     """A check's outputs that are nearest their limits, each with its limits in that order, and how many there are."""
-
-    def used(limit: Record) -> float:
-        return (
-            min(limit["measured"] / limit["allowed"], 1e308)
-            if limit["allowed"]
-            else 1e308
-            if limit["measured"]
-            else 0.0
-        )
-
-    outputs = [
-        each
-        for each in result.get("outputs", []) + result.get("lossy", [])
-        if each["check"] == check and each["limits"]
-    ]
-    shown = sorted(outputs, key=lambda output: -output["used"])[:ROWS]
-    ranked = [
-        sorted((limit | {"used": used(limit)} for limit in output["limits"]), key=lambda limit: -limit["used"])
-        for output in shown
-    ]
-    return [output | {"limits": limits} for output, limits in zip(shown, ranked, strict=True)], len(outputs)
+    outputs = [output for output in result.compared if output.check == check and output.limits]
+    shown = sorted(outputs, key=lambda output: -output.used)[:ROWS]
+    ranked = [replace(output, limits=sorted(output.limits, key=lambda limit: -limit.used)) for output in shown]
+    return ranked, len(outputs)

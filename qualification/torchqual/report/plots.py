@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread, imsave
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-Record = dict[str, Any]
+from torchqual.report.measured import Image, Latency, Picture, Series, Steps
+
 # The ink is swapped by a style sheet inside each SVG, which follows the reader's colour scheme.
 INK, DARK_INK, COMPILED, EAGER = "#1f2429", "#d9dee4", "#2f81d8", "#c9700a"
 STYLE: Any = {
@@ -25,15 +26,15 @@ STYLE: Any = {
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
-LINES: dict[str, Any] = {
+LINES: Any = {
     "compiled": {"color": COMPILED, "linewidth": 1.8},
     "eager": {"color": EAGER, "linestyle": "--", "linewidth": 1.5},
 }
 HEAT = "inferno"
 
 
-def heat_map(image: Record) -> str:
-    levels = imread(io.BytesIO(base64.b64decode(image["error"])))
+def heat_map(image: Image) -> str:
+    levels = imread(io.BytesIO(base64.b64decode(image.error)))
     buffer = io.BytesIO()
     imsave(buffer, levels, cmap=HEAT, vmin=0, vmax=1, format="jpeg", pil_kwargs={"quality": 85, "subsampling": 0})
     return _uri("image/jpeg", buffer.getvalue())
@@ -45,26 +46,23 @@ def heat_scale() -> str:
     return _uri("image/png", buffer.getvalue())
 
 
-def series(picture: Record) -> str:
-    data = picture["series"]
-    index = np.arange(len(data["eager"])) + data["first"]
+def series(data: Series, worst: tuple[int, ...]) -> str:
+    index = np.arange(len(data.eager)) + data.first
 
     def draw(axes: Axes) -> None:
-        for side, marker in (("compiled", "o"), ("eager", "x")):
-            axes.plot(
-                index, _clipped(data[side]), label=side, marker=marker if len(index) < 33 else None, **LINES[side]
-            )
-        axes.axvline((picture["worst"] or [0])[-1], color=INK, linewidth=0.8, linestyle=":", label="worst")
+        for side, values, marker in (("compiled", data.compiled, "o"), ("eager", data.eager, "x")):
+            axes.plot(index, _clipped(values), label=side, marker=marker if len(index) < 33 else None, **LINES[side])
+        axes.axvline(worst[-1] if worst else 0, color=INK, linewidth=0.8, linestyle=":", label="worst")
         axes.set(xlabel="index on the last axis", ylabel="value")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
     return _chart(draw)
 
 
-def distribution(picture: Record) -> str | None:
+def distribution(picture: Picture) -> str | None:
     sides = {
-        "compiled": dict(picture["octaves"].get("candidate", [])),
-        "eager": dict(picture["octaves"].get("eager", [])),
+        "compiled": dict(picture.octaves.get("candidate", [])),
+        "eager": dict(picture.octaves.get("eager", [])),
     }
     octaves = [octave for counts in sides.values() for octave in counts]
     if not octaves:
@@ -80,7 +78,7 @@ def distribution(picture: Record) -> str | None:
         axes.set(
             xscale="log",
             yscale="log",
-            xlabel=f"distance from {picture['against']}",
+            xlabel=f"distance from {picture.against}",
             ylabel="elements",
             ylim=(0.6, None),
         )
@@ -89,29 +87,27 @@ def distribution(picture: Record) -> str | None:
     return _chart(draw)
 
 
-def steps(picture: Record) -> str:
-    data = picture["steps"]
-
+def steps(data: Steps, against: str) -> str:
     def draw(axes: Axes) -> None:
-        for side, key, marker in (("compiled", "candidate", "o"), ("eager", "eager", "x")):
-            if data[key]:
+        for side, values, marker in (("compiled", data.candidate, "o"), ("eager", data.eager, "x")):
+            if values:
                 axes.plot(
-                    data["index"],
-                    _clipped(data[key]),
+                    data.index,
+                    _clipped(values),
                     label=side,
-                    marker=marker if len(data[key]) < 33 else None,
+                    marker=marker if len(values) < 33 else None,
                     **LINES[side],
                 )
-        axes.set(ylabel=f"mean distance from {picture['against']}", ylim=(0, None))
-        axes.set_xlabel(data["label"], parse_math=False)
+        axes.set(ylabel=f"mean distance from {against}", ylim=(0, None))
+        axes.set_xlabel(data.label, parse_math=False)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
 
     return _chart(draw)
 
 
-def latency(record: Record) -> str:
+def latency(record: Latency) -> str:
     def draw(axes: Axes) -> None:
-        samples = {side: record[side]["samples_s"] for side in ("compiled", "eager")}
+        samples = {"compiled": record.compiled.samples_s, "eager": record.eager.samples_s}
         edges = np.histogram_bin_edges(np.concatenate(list(samples.values())), 40)
         for side, seconds in samples.items():
             axes.stairs(np.histogram(seconds, edges)[0], edges, label=side, **LINES[side])

@@ -1,8 +1,7 @@
 """The summary table for a terminal."""
 
-from typing import Any
-
 from torchqual.report import text
+from torchqual.report.model import Report
 
 
 def printable(words: str) -> str:
@@ -10,7 +9,7 @@ def printable(words: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in words)
 
 
-def summary(report: dict[str, Any]) -> list[str]:
+def summary(report: Report) -> list[str]:
     results = text.worst_first(report)
     rows = [list(text.COLUMNS), *([printable(cell) for cell in text.row(result)] for result in results)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -22,12 +21,12 @@ def summary(report: dict[str, Any]) -> list[str]:
         for row in rows
     ]
     reasons = [
-        f"{text.verdict_label(result)} {result['model']}[{result['variant']}]: {line}"
+        f"{text.verdict_label(result)} {result.label}: {line}"
         for result in results
         for line in (
-            result["known_failure"],
+            result.known_failure,
             *(cause.partition("\n")[0] for cause in text.causes(result)),
-            result.get("diagnosis", {}).get("summary"),
+            result.diagnosis.summary if result.diagnosis else None,
         )
         if line
     ]
@@ -35,7 +34,8 @@ def summary(report: dict[str, Any]) -> list[str]:
         *text.speaks_for(report),
         *(table if results else []),
         *reasons,
-        *report["reasons"],
+        *text.caveat_lines(report),
+        *report.reasons,
         *text.left_out(report),
     ]
     return [printable(line) for line in lines]

@@ -1,13 +1,12 @@
 """Figures as words, and the summary rows that every view shares."""
 
-from typing import Any
+from torchqual.findings import Status
+from torchqual.findings.ids import ACCURACY_CHECKS
+from torchqual.report.model import Report, Result, Verdict
+from torchqual.report.verdict import is_excused
 
-from torchqual.report.record import IGNORED, is_excused
-
-Record = dict[str, Any]
 NONE = "–"
 COLUMNS = ("model", "variant", "verdict", "margin", "speed-up", "cold start", "warm start")
-CORE = ("compiled_code_ran", "structure", "finite", "error", "side_effects", "gradients", "lossy_budget")
 ORDER = {"failed": 0, "incomplete": 1, "known failure": 2, "qualified": 3, "skipped": 4}
 
 
@@ -37,75 +36,87 @@ def margin(left: float | None) -> str:
     return "over" if left < -1e6 else f"{1 - left:,.{2 if left > -9 else 0}f}× limit"
 
 
-def shown_margin(result: Record) -> float | None:
+def shown_margin(result: Result) -> float | None:
     """Room under the error limits means nothing where another check stops the variant."""
-    left = result["margin"]
-    return left if result["verdict"] == "qualified" or (left is not None and left < 0) else None
+    left = result.margin
+    return left if result.verdict is Verdict.QUALIFIED or (left is not None and left < 0) else None
 
 
-def causes(result: Record) -> list[str]:
+def causes(result: Result) -> list[str]:
     """The first message of each check that failed or proved nothing, or else the verdict's reason."""
-    found = [c["messages"][0] for c in result["checks"] if c["status"] in ("failed", "incomplete") and c["messages"]]
-    return list(dict.fromkeys(filter(None, [result["reason"], *found])))
+    stopped = [check for check in result.checks if check.status in (Status.FAILED, Status.INCOMPLETE)]
+    return list(
+        dict.fromkeys(filter(None, [result.reason, *(check.messages[0] for check in stopped if check.messages)]))
+    )
 
 
-def verdict_label(result: Record) -> str:
-    return "known failure" if is_excused(result) else result["verdict"]
+def verdict_label(result: Result) -> str:
+    return "known failure" if is_excused(result) else result.verdict.value
 
 
-def headline(report: Record) -> str:
-    if report["verdict"] != "qualified":
-        return "✗ Failed: do not ship" if report["verdict"] == "failed" else "? Incomplete: not proved"
-    ran = [result for result in report["results"] if result["verdict"] == "qualified"]
-    if any(check["name"] in CORE and check["status"] != "held" for result in ran for check in result["checks"]):
+def weakened(result: Result) -> str:
+    """What follows the verdict of a pass that has caveats."""
+    count = len(result.caveats) if result.verdict is Verdict.QUALIFIED else 0
+    return f", {count} caveat{'s' if count > 1 else ''}" if count else ""
+
+
+def caveat_lines(report: Report) -> list[str]:
+    passed = [result for result in report.results if result.verdict is Verdict.QUALIFIED]
+    return [f"caveat {result.label}: {caveat}" for result in passed for caveat in result.caveats]
+
+
+def overall(report: Report) -> str:
+    weaker = report.verdict is Verdict.QUALIFIED and caveat_lines(report)
+    return "qualified, with caveats" if weaker else report.verdict.value
+
+
+def headline(report: Report) -> str:
+    if report.verdict is not Verdict.QUALIFIED:
+        return "✗ Failed: do not ship" if report.verdict is Verdict.FAILED else "? Incomplete: not proved"
+    checks = [check for result in report.results if result.verdict is Verdict.QUALIFIED for check in result.checks]
+    if any(check.name in ACCURACY_CHECKS and check.status is not Status.HELD for check in checks):
         return "✓ Qualified on the selected checks only"
-    return "✓ Qualified: may ship" + (", but for the known failures" if any(map(is_excused, report["results"])) else "")
+    words = "✓ Qualified, with caveats" if caveat_lines(report) else "✓ Qualified: may ship"
+    return words + (", but for the known failures" if any(map(is_excused, report.results)) else "")
 
 
-def worst_first(report: Record) -> list[Record]:
-    return sorted(report["results"], key=lambda result: ORDER[verdict_label(result)])
+def worst_first(report: Report) -> list[Result]:
+    return sorted(report.results, key=lambda result: ORDER[verdict_label(result)])
 
 
-def row(result: Record) -> list[str]:
-    startup, latency = result.get("startup", {}), result.get("latency")
+def row(result: Result) -> list[str]:
+    startup, latency = result.startup, result.latency
     return [
-        result["model"],
-        result["variant"],
-        verdict_label(result),
+        result.model,
+        result.variant,
+        verdict_label(result) + weakened(result),
         margin(shown_margin(result)),
-        f"{latency['speedup']:.2f}×" if latency else NONE,
-        duration(startup.get("cold_s")),
-        duration(startup.get("warm_s")),
+        f"{latency.speedup:.2f}×" if latency else NONE,
+        duration(startup.cold_s if startup else None),
+        duration(startup.warm_s if startup else None),
     ]
 
 
-def speaks_for(report: Record) -> list[str]:
+def speaks_for(report: Report) -> list[str]:
     """One line for each kind of machine in the report."""
     lines = []
-    for run in report["runs"]:
-        facts, on_cpu = run["environment"], run["device"] == "cpu"
-        if facts:
-            versions = [
-                f"{name} {facts[key]}"
-                for name, key in (("torch", "torch"), ("Triton", "triton"), ("driver", "driver"))
-                if facts.get(key)
-            ]
-            device = f"{'CPU only' if on_cpu else run['device']}: {facts.get('device_name')}"
+    for run in report.runs:
+        facts, on_cpu = run.environment, run.device == "cpu"
+        if facts.device_name:
+            named = (("torch", facts.torch), ("Triton", facts.triton), ("driver", facts.driver))
+            versions = [f"{name} {version}" for name, version in named if version]
+            device = f"{'CPU only' if on_cpu else run.device}: {facts.device_name}"
             lines.append(", ".join([device, *versions]) + (". It says nothing about a GPU." if on_cpu else ""))
     return list(dict.fromkeys(lines))
 
 
-def left_out(report: Record) -> list[str]:
+def left_out(report: Report) -> list[str]:
     """What was deselected or could not be measured."""
-    lines = []
-    checks = [check for result in report["results"] if result["verdict"] != "skipped" for check in result["checks"]]
-    for status in ("deselected", "skipped", "not measured"):
-        names = dict.fromkeys(check["name"] for check in checks if check["status"] == status)
-        lines += [f"checks {status}: {', '.join(names)}"] * bool(names)
-    for result in report["results"]:
-        lines += [f"{result['model']}[{result['variant']}]: {n}" for n in result["notes"] if n.startswith(IGNORED)]
-    shards = [f"{run['shard'][0]}/{run['shard'][1]}" for run in report["runs"] if run["shard"]]
-    lines += [f"shards run: {', '.join(shards)}"] * bool(shards)
-    return lines + [
-        f"variants deselected: {', '.join(each.split('::', 1)[-1] for each in report['deselected'])}"
-    ] * bool(report["deselected"])
+    checks = [check for result in report.results if result.verdict is not Verdict.SKIPPED for check in result.checks]
+    groups = {
+        f"checks {status}": [check.name for check in checks if check.status is status]
+        for status in (Status.DESELECTED, Status.SKIPPED, Status.NOT_MEASURED)
+    }
+    groups["shards run"] = [f"{run.shard[0]}/{run.shard[1]}" for run in report.runs if run.shard]
+    groups["variants deselected"] = [each.split("::", 1)[-1] for each in report.deselected]
+    return [f"{title}: {', '.join(dict.fromkeys(names))}" for title, names in groups.items() if names]

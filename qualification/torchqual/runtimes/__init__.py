@@ -1,1 +1,11 @@
 """What differs by back end."""
+
+from torchqual.declare.runtime import Runtime
+from torchqual.runtimes.aoti import PackageRuntime
+from torchqual.runtimes.dynamo import DynamoRuntime
+from torchqual.runtimes.inductor import InductorRuntime
+
+
+def new_runtimes() -> list[Runtime]:
+    """All are watched, since a variant is any function and may use any of them."""
+    return [DynamoRuntime(), InductorRuntime(), PackageRuntime()]

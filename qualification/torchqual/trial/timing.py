@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from torchqual._compat.aoti import watch_package_builds
 from torchqual._compat.inductor import cache_counters, watch_cache_bypasses, watch_kernel_timing
 from torchqual._compat.profiler import allocations
 from torchqual._util.devices import synchronize
-from torchqual._util.tree import clone
+from torchqual._util.tree import clone, drained
 from torchqual._util.turns import sharing_device, turn
-from torchqual.declare.declaration import Arguments, Side
-from torchqual.declare.target import Call, parameters_of
-from torchqual.record.observe import call_with_gradients
+from torchqual.declare.subject import Side
+from torchqual.declare.target import Arguments, Call, parameters_of
+from torchqual.record.calling import call_with_gradients
+from torchqual.report.measured import Latency, Start, Timing
 
 WARM_UP, LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 7, 200, 2.0
 
@@ -40,114 +42,156 @@ def timing_in_turns(lock_file: Path) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def cache_evidence() -> Iterator[dict[str, Any]]:
-    """Filled in as the block runs: kernels really timed, packages built, cache counters and torch's reasons."""
-    evidence: dict[str, Any] = {"kernels_timed": 0, "packages_built": 0, "reasons": []}
-    depth = 0
+@dataclass
+class CacheUse:
+    """Filled in while `watching`: kernels really timed, packages built, cache counters and torch's reasons."""
 
-    def counting(key: str, function: Call) -> Call:
-        @functools.wraps(function)
+    kernels_timed: int = 0
+    packages_built: int = 0
+    reasons: list[str] = field(default_factory=list)
+    counters: dict[str, int] = field(default_factory=dict)
+    _timing: bool = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = cache_counters()
+        with (
+            watch_kernel_timing(self._counting_timings),
+            watch_package_builds(self._counting_builds),
+            watch_cache_bypasses(lambda reason: self.reasons.append(reason.splitlines()[0][:300])),
+        ):
+            yield
+        self.counters = {name: count - before[name] for name, count in cache_counters().items()}
+
+    def start(self, seconds: float) -> Start:
+        return Start(
+            seconds=seconds,
+            kernels_timed=self.kernels_timed,
+            packages_built=self.packages_built,
+            reasons=list(dict.fromkeys(self.reasons)),
+            same_bits=None,
+            **self.counters,
+        )
+
+    def _counting_timings(self, time_kernel: Call) -> Call:
+        @functools.wraps(time_kernel)
         def counted(*args: Any, **kwargs: Any) -> Any:
-            nonlocal depth
-            nests = key == "kernels_timed"
-            evidence[key] += not (nests and depth)
-            depth += nests
+            if self._timing:  # torch's timers call each other
+                return time_kernel(*args, **kwargs)
+            self.kernels_timed, self._timing = self.kernels_timed + 1, True
             try:
-                return function(*args, **kwargs)
+                return time_kernel(*args, **kwargs)
             finally:
-                depth -= nests
+                self._timing = False
 
         return counted
 
-    before = cache_counters()
-    with (
-        watch_kernel_timing(functools.partial(counting, "kernels_timed")),
-        watch_package_builds(functools.partial(counting, "packages_built")),
-        watch_cache_bypasses(lambda reason: evidence["reasons"].append(reason.splitlines()[0][:300])),
-    ):
-        yield evidence
-    evidence.update({name: count - before[name] for name, count in cache_counters().items()})
-    evidence["reasons"] = list(dict.fromkeys(evidence["reasons"]))
+    def _counting_builds(self, build: Call) -> Call:
+        @functools.wraps(build)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self.packages_built += 1
+            return build(*args, **kwargs)
+
+        return counted
+
+
+class PassError(RuntimeError):
+    """A side raised while it was timed. Its own error is the cause."""
+
+    def __init__(self, side: str) -> None:
+        super().__init__(f"the {side} side raised while it was timed")
+        self.side = side
 
 
 def time_sides(
     sides: dict[str, Side], calls: list[Arguments], wait_for_quiet: Callable[[], None] = lambda: None
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Timing]:
     """Seconds a call for each side, from passes over all the inputs. The sides take turns, in alternating order."""
-    for side, _ in itertools.product(sides.values(), range(WARM_UP)):
-        with _beside_builds(side):
-            _timed_pass(side, calls)
-    peaks = {}
-    for name, side in sides.items():
-        with _beside_builds(side):
-            peaks[name] = _peak_bytes(side, calls)
+    passes = [_Passes(name, side, calls) for name, side in sides.items()]
+    for each in passes:
+        each.warm_up()
     wait_for_quiet()
-    samples: dict[str, list[float]] = {name: [] for name in sides}
     deadline = time.perf_counter() + SECONDS
     for number in range(MOST_ROUNDS):
-        for name in list(sides)[:: -1 if number % 2 else 1]:
-            samples[name].append(_timed_pass(sides[name], calls))
+        for each in reversed(passes) if number % 2 else passes:
+            each.time()
         if number + 1 >= LEAST_ROUNDS and time.perf_counter() > deadline:
             break
-    return {name: _summary(samples[name]) | {"peak_bytes": peaks[name]} for name in sides}
+    return {each.name: each.timing() for each in passes}
 
 
-def latency_record(
-    eager: dict[str, Any], compiled: dict[str, Any], cold_s: float, *, interleaved: bool
-) -> dict[str, Any]:
-    ratios = [one / other for one, other in zip(eager["samples_s"], compiled["samples_s"], strict=False)]
+def latency_of(eager: Timing, compiled: Timing, cold_s: float, *, interleaved: bool) -> Latency:
+    ratios = [one / other for one, other in zip(eager.samples_s, compiled.samples_s, strict=False)]
     low, _, high = statistics.quantiles(ratios)
-    saved = eager["median_s"] - compiled["median_s"]
-    return {
-        "eager": eager,
-        "compiled": compiled,
-        "speedup": eager["median_s"] / compiled["median_s"],
-        "speedup_quartiles": [low, high],
-        "break_even_calls": int(cold_s // saved) + 1 if saved > 0 else None,
-        "interleaved": interleaved,
-    }
+    saved = eager.median_s - compiled.median_s
+    return Latency(
+        eager=eager,
+        compiled=compiled,
+        speedup=eager.median_s / compiled.median_s,
+        speedup_quartiles=(low, high),
+        break_even_calls=int(cold_s // saved) + 1 if saved > 0 else None,
+        interleaved=interleaved,
+    )
 
 
-def _beside_builds(side: Side) -> AbstractContextManager[None]:
-    return turn(alone=False) if side.subject.device.type == "cuda" else nullcontext()
+class _Passes:
+    """One side's passes over all the inputs."""
 
+    def __init__(self, name: str, side: Side, calls: list[Arguments]) -> None:
+        self.name, self.side, self.calls, self.device = name, side, calls, side.subject.device
+        self.samples: list[float] = []
+        self.peak_bytes = 0
+        self.lazy = False
+        """Whether a result has to be drained, which is too slow to do for nothing."""
 
-def _summary(samples: list[float]) -> dict[str, Any]:
-    low, median, high = statistics.quantiles(samples)
-    return {"median_s": median, "iqr_s": high - low, "samples_s": samples}
+    def warm_up(self) -> None:
+        for number in range(WARM_UP):
+            with self._beside_builds():
+                self._run(self._prepared(), probing=number == 0)
+        with self._beside_builds():
+            self.peak_bytes = self._peak_bytes()
 
+    def time(self) -> None:
+        calls = self._prepared()
+        synchronize(self.device)
+        started = time.perf_counter()
+        self._run(calls)
+        self.samples.append((time.perf_counter() - started) / len(calls))
 
-def _prepared(side: Side, calls: list[Arguments]) -> list[Arguments]:
-    side.declaration.reset(side.model)
-    if side.declaration.gradients:
-        for parameter in parameters_of(side.model).values():
-            parameter.grad = None
-    return clone(calls)
+    def timing(self) -> Timing:
+        low, median, high = statistics.quantiles(self.samples)
+        return Timing(median_s=median, iqr_s=high - low, samples_s=self.samples, peak_bytes=self.peak_bytes)
 
+    def _beside_builds(self) -> AbstractContextManager[None]:
+        return turn(alone=False) if self.device.type == "cuda" else nullcontext()
 
-def _pass(side: Side, calls: list[Arguments]) -> None:
-    for args, kwargs in calls:
-        call_with_gradients(side, args, kwargs)
-    synchronize(side.subject.device)
+    def _prepared(self) -> list[Arguments]:
+        self.side.declaration.reset(self.side.model)
+        if self.side.declaration.gradients:
+            for parameter in parameters_of(self.side.model).values():
+                parameter.grad = None
+        return clone(self.calls)
 
+    def _run(self, calls: list[Arguments], *, probing: bool = False) -> None:
+        try:
+            for call in calls:
+                result = call_with_gradients(self.side, call, drain=self.lazy)
+                if probing:
+                    with torch.no_grad():
+                        self.lazy |= drained(result) is not result
+                del result
+            synchronize(self.device)
+        except Exception as error:
+            raise PassError(self.name) from error
 
-def _timed_pass(side: Side, calls: list[Arguments]) -> float:
-    calls = _prepared(side, calls)
-    synchronize(side.subject.device)
-    started = time.perf_counter()
-    _pass(side, calls)
-    return (time.perf_counter() - started) / len(calls)
-
-
-def _peak_bytes(side: Side, calls: list[Arguments]) -> int:
-    """The most that a pass allocates through torch, beyond weights and inputs."""
-    calls, device = _prepared(side, calls), side.subject.device
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        _pass(side, calls)
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        _pass(side, calls)
-    return max(itertools.accumulate(allocations(profile), initial=0))
+    def _peak_bytes(self) -> int:
+        """The most that a pass allocates through torch, beyond weights and inputs."""
+        calls = self._prepared()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device)
+            self._run(calls)
+            return torch.cuda.max_memory_allocated(self.device) - before
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            self._run(calls)
+        return max(itertools.accumulate(allocations(profile), initial=0))

@@ -1,32 +1,133 @@
-"""Build, run and judge a variant in this process, as diagnosis does many times over."""
+"""Build a variant as it is declared, run it, and judge all of it that the declared inputs should reach."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from torchqual._compat.dynamo import reset_compiler
-from torchqual._util.tree import clone
-from torchqual.declare.declaration import Subject
-from torchqual.declare.variant import Variant
-from torchqual.judge.judge import Judgement
-from torchqual.record.evidence import Watch
-from torchqual.record.observe import Recording
-from torchqual.record.reference import Reference
-from torchqual.trial.candidate import Candidate, aligned_random
+from torchqual.declare.runtime import Artifact
+from torchqual.declare.target import locate
+from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Remark, Status
+from torchqual.judge import Judgement, judge
+from torchqual.judge.distribution import is_random, wrong_distributions
+from torchqual.record.draws import MOST_INPUTS, SEEDS, Place, record_draws
+from torchqual.record.observe import ModelError
+from torchqual.trial.probe import Prober, RefusedError, why_no_further_inputs
+from torchqual.trial.setup import Setup, Started
+from torchqual.trial.stages import Blame, Stage
 
 
 @dataclass
 class Trial:
-    candidate: Candidate
-    recording: Recording
+    setup: Setup
+    started: Started
+    """The build whose values were compared: for a random model, one that follows eager's streams."""
     judgement: Judgement
-    watch: Watch
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        return artifacts_of(self.started)
 
 
-def run_trial(subject: Subject, variant: Variant, reference: Reference) -> Trial:
+def artifacts_of(started: Started) -> list[Artifact]:
+    candidate = started.candidate
+    target = getattr(*locate(candidate.side.model, started.example.target))
+    return [each for runtime in candidate.watch.runtimes for each in runtime.artifacts(target, started.example)]
+
+
+def run_trial(setup: Setup) -> Trial:
     reset_compiler()
-    subject = reference.settled(subject)
-    example, side = subject.example(), subject.side()
-    calls = side.calls()
-    with aligned_random(reference), Watch().active() as watch:
-        candidate = Candidate.build(side, variant, example)
-        recording = candidate.observe(clone(calls), watch, repeat=True)
-    return Trial(candidate, recording, candidate.judge(recording, reference, calls), watch)
+    return judge_started(setup, setup.start())
+
+
+def judge_started(setup: Setup, started: Started) -> Trial:
+    if setup.reference.random and not started.recording.error:
+        trial = _judge_random(setup, started)
+    else:
+        trial = Trial(setup, started, setup.judge(started.recording, started.calls))
+    ran = started.recording.ran
+    for runtime in started.candidate.watch.runtimes:
+        trial.judgement.add(runtime.remarks(ran) if runtime.name in ran else ())
+    trial.judgement.add(_pipeline_remarks(setup))
+    if not trial.judgement.findings:
+        trial.judgement.add(_unreached_artifacts(trial))
+    return trial
+
+
+def _pipeline_remarks(setup: Setup) -> Iterator[Remark]:
+    yield from map(Note, setup.reference.notes)
+    calls = setup.reference.eager.calls
+    compared = [leaf for call in calls for part in (call.outputs, call.gradients) for leaf in part.tensors().values()]
+    if setup.subject.piped and not any(leaf.is_floating_point() or leaf.is_complex() for leaf in compared):
+        text = "`run` returns no floating-point value, so errors can hide; `replay = True` compares the model's own"
+        yield Caveat(CaveatKind.DISCRETE_OUTPUTS, text)
+
+
+def _judge_random(setup: Setup, started: Started) -> Trial:
+    """Compiled code draws other numbers than eager. So a second build, which is made to follow eager's streams,
+    answers for the values, and the one that ships for all that does not depend on the numbers drawn.
+    """
+    reference, draws = setup.reference, setup.reference.draws or {}
+    suspect = judge(setup.sides(started.recording)).findings
+    follows_eager = not any(each.kind is Kind.RANDOM for each in suspect) and not (
+        reference.target_is_random and any(each.numeric or each.kind is Kind.SHAPE for each in suspect)
+    )
+
+    def counts(finding: Finding) -> bool:
+        place = Place(finding.call or 0, finding.path or "", finding.check is CheckId.GRADIENTS)
+        if finding.kind is Kind.SHAPE:
+            return draws.get(place._replace(call=min(place.call, MOST_INPUTS)), True) is not None
+        return not finding.numeric or not is_random(draws, place)
+
+    shipped = setup.judge(started.recording, started.calls, counts=None if follows_eager else counts)
+    if draws and not shipped.failures:
+        shipped.add(_distribution(setup, started))
+    if follows_eager:
+        return Trial(setup, started, shipped)
+    if shipped.failures:
+        wrong = {(finding.call, finding.path) for finding in shipped.failures if finding.numeric}
+        shipped.measured = [each for each in shipped.measured if (each.call, each.output.path) in wrong]
+        return Trial(setup, started, shipped)
+    reset_compiler()
+    aligned = setup.start(aligned=True)
+    judgement = setup.judge(aligned.recording, aligned.calls)
+    how = f"its distribution over {SEEDS} seeds" if draws else "not its distribution, which needs a model without state"
+    text = (
+        "the model draws random numbers, so values were compared on a second build with fallback_random=True; "
+        f"of the build that ships, structure, finiteness and side effects were judged, and {how}"
+    )
+    judgement.add([*shipped.findings, Caveat(CaveatKind.RANDOM_DRAWS, text)])
+    return Trial(setup, aligned, judgement)
+
+
+def _distribution(setup: Setup, started: Started) -> Iterator[Finding]:
+    setup.progress(Stage("running under other seeds", Blame.VARIANT_IF_FATAL))
+    try:
+        with started.candidate.running():
+            drawn = record_draws(started.candidate.side, started.calls, first_seed=1 + SEEDS)
+    except ModelError as error:
+        yield Finding(CheckId.COMPILED_CODE_RAN, Kind.ERROR, f"under another seed it raised {error}")
+        return
+    setup.progress(Stage("comparing"))
+    yield from wrong_distributions(drawn, setup.reference.draws or {}, setup.reference.precision)
+
+
+def _unreached_artifacts(trial: Trial) -> Iterator[Finding]:
+    """A bucket that no input reaches is called at its own sizes."""
+    for artifact in [each for each in trial.artifacts if not each.ran]:
+        why = why_no_further_inputs(trial.setup.reference)
+        if artifact.space and not why:
+            sizes = {name: choices[len(choices) // 2] for name, choices in artifact.space.sizes.items()}
+            prober = Prober.at_target(trial.setup, trial.started)
+            try:
+                finding = prober.probe(f"the {artifact.name}", artifact.space.call(sizes))
+            except RefusedError as error:
+                why = str(error)
+            else:
+                if finding:
+                    yield replace(finding, point=f"the {artifact.name}, which no input reaches")
+                    continue
+        if not any(each.ran for each in trial.artifacts if each.path == artifact.path):
+            text = f"no input reaches the {artifact.name}; add one" + (
+                f", since none could be made: {why}" if why else ""
+            )
+            yield Finding(CheckId.COMPILED_CODE_RAN, Kind.NEVER_RUN, text, status=Status.INCOMPLETE)

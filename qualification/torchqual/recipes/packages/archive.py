@@ -21,7 +21,7 @@ from torchqual._util.errors import ContractError, PackageError
 from torchqual.recipes.packages.contract import FORMAT, Contract
 
 DESCRIPTION = "extra/torchqual.json"
-INITIAL_STATE = "extra/torchqual_state.pt"
+INITIAL_STATE = "torchqual/state.pt"  # not under extra/, all of which torch's own loader reads as text
 PT_GNU_STACK, PF_X = 0x6474E551, 1
 
 

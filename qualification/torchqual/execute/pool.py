@@ -8,10 +8,10 @@ from typing import Self
 
 
 @dataclass(eq=False)
-class Seat:
-    """One running piece of work."""
+class Work:
+    """One piece of work in the pool."""
 
-    lineup: "Lineup"
+    pool: "Pool"
     need: int
     shared: bool = False
     """Whether anything else has run beside it."""
@@ -20,28 +20,28 @@ class Seat:
 
     @property
     def cancel(self) -> threading.Event:
-        return self.lineup.cancel
+        return self.pool.cancel
 
     def say(self, line: str) -> None:
-        with self.lineup.changed:
-            self.lineup.said.append(line)
+        with self.pool.changed:
+            self.pool.said.append(line)
 
     def quiet(self) -> bool:
-        """Ask to run alone. True once all the others are asking too, and this one is the longest seated."""
-        with self.lineup.changed:
-            self.waiting, seats = True, self.lineup.seats
-            return seats[0] is self and all(seat.waiting for seat in seats)
+        """Ask to run alone. True once all the others are asking too, and this one has run longest."""
+        with self.pool.changed:
+            self.waiting, running = True, self.pool.running
+            return running[0] is self and all(work.waiting for work in running)
 
 
 @dataclass
-class Lineup:
+class Pool:
     jobs: int
     room: int
-    """Bytes that the seated work may need in all. One piece is always let in."""
+    """Bytes that the running work may need in all. One piece is always let in."""
     progress: Callable[[list[str], list[str]], None]
     """Takes lines for what has just ended, and for what is running."""
     most: int = 0
-    seats: list[Seat] = field(default_factory=list)
+    running: list[Work] = field(default_factory=list)
     said: list[str] = field(default_factory=list)
     changed: threading.Condition = field(default_factory=threading.Condition)
     cancel: threading.Event = field(default_factory=threading.Event)
@@ -60,29 +60,29 @@ class Lineup:
         return not all(future.done() for future in self._pending)
 
     @property
-    def all_seated(self) -> bool:
+    def all_started(self) -> bool:
         with self.changed:
-            return sum(not future.done() for future in self._pending) <= len(self.seats)
+            return sum(not future.done() for future in self._pending) <= len(self.running)
 
     @property
     def has_spare(self) -> bool:
         """Whether all the work has begun, and leaves the caller a core and half the device's memory."""
         with self.changed:
-            needed = sum(seat.need for seat in self.seats)
-            return self.all_seated and len(self.seats) < self.jobs and 2 * needed <= self.room
+            needed = sum(work.need for work in self.running)
+            return self.all_started and len(self.running) < self.jobs and 2 * needed <= self.room
 
-    def submit(self, work: Callable[[Seat], object], need: int) -> Future[None]:
-        self._pending.add(future := self._pool.submit(self._seated, work, Seat(self, need)))
+    def submit(self, function: Callable[[Work], object], need: int) -> Future[None]:
+        self._pending.add(future := self._pool.submit(self._run, function, Work(self, need)))
         return future
 
     def show(self, own: str | None = None) -> None:
-        """`own` is what the caller is about to do beside the seated work."""
+        """`own` is what the caller is about to do beside the running work."""
         with self.changed:
             ended, self.said = self.said, []
-            running = [seat.describe() for seat in self.seats if seat.describe]
-            for seat in self.seats if own else ():
-                seat.shared = True
-        self.progress(ended, running + ([own] if own else []))
+            lines = [work.describe() for work in self.running if work.describe]
+            for work in self.running if own else ():
+                work.shared = True
+        self.progress(ended, lines + ([own] if own else []))
 
     def drain(self, until: Callable[[], bool] = lambda: False) -> None:
         while self._pending and not until():
@@ -91,22 +91,22 @@ class Lineup:
                 future.result()
             self.show()
 
-    def _seated(self, work: Callable[[Seat], object], seat: Seat) -> None:
+    def _run(self, function: Callable[[Work], object], work: Work) -> None:
         def fits() -> bool:
-            crowded = sum(each.need for each in self.seats) + seat.need > self.room
-            timing = all(each.waiting for each in self.seats)
-            return not self.seats or not (crowded or timing)
+            crowded = sum(each.need for each in self.running) + work.need > self.room
+            timing = all(each.waiting for each in self.running)
+            return not self.running or not (crowded or timing)
 
         with self.changed:
             self.changed.wait_for(fits)
-            self.seats.append(seat)
-            self.most = max(self.most, len(self.seats))
-            for each in self.seats:
-                each.shared |= len(self.seats) > 1
+            self.running.append(work)
+            self.most = max(self.most, len(self.running))
+            for each in self.running:
+                each.shared |= len(self.running) > 1
         try:
             if not self.cancel.is_set():
-                work(seat)
+                function(work)
         finally:
             with self.changed:
-                self.seats.remove(seat)
+                self.running.remove(work)
                 self.changed.notify_all()

@@ -1,0 +1,119 @@
+"""Fresh instances of a declaration, to run."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchqual._util.devices import seed_everything
+from torchqual._util.errors import DeclarationError
+from torchqual._util.tree import as_calls, clone, drained, tensors_in
+from torchqual.declare.declaration import Declaration
+from torchqual.declare.target import Arguments, as_model, entry, locate, weights_of
+from torchqual.declare.variant import Example, Store, capture
+
+Step = Callable[[Any], Any] | None
+"""A lossy step, where there is one."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a call reaches the model: through the declaration's `run`, or straight at the target."""
+
+    direct: bool = False
+    autocast: torch.dtype | None = None
+    """What was in force around the target, for calls that bypass the pipeline."""
+
+
+@dataclass
+class Side:
+    """One instance of a declaration, with its own model."""
+
+    declaration: Declaration
+    model: Any
+    subject: "Subject"
+    step: Step = None
+    """The lossy step that the model has been through."""
+    quantises_activations: bool | None = None
+    """None until record/quantisation.py has looked."""
+
+    def calls(self) -> list[Arguments]:
+        """Fresh inputs, which the model may write to."""
+        return self.subject.load_replayed() if self.subject.replayed else self.declared_calls()
+
+    def declared_calls(self) -> list[Arguments]:
+        seed_everything()
+        calls = clone(as_calls(self.declaration.inputs(self.subject.device)))
+        tensors = tensors_in(calls).values()
+        if self.subject.input_gradients and not any(tensor.requires_grad for tensor in tensors):
+            for tensor in tensors:
+                tensor.requires_grad_(tensor.is_floating_point())
+        return calls
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        route = self.subject.route
+        if not route.direct:
+            return self.declaration.run(self.model, *args, **kwargs)
+        with torch.autocast(self.subject.device.type, route.autocast) if route.autocast else nullcontext():
+            return entry(self.model, self.declaration.target)(*args, **kwargs)
+
+    def reset(self) -> None:
+        self.declaration.reset(self.model)
+        seed_everything()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A declaration as one run sees it."""
+
+    declared: type[Declaration]
+    device: torch.device
+    options: dict[str, Any] = field(default_factory=dict)
+    replayed: Path | None = None
+    """The calls that eager's pipeline made, which then take the place of `inputs`."""
+    route: Route = field(default_factory=Route)
+    input_gradients: bool = False
+    """Unless the declaration marks some inputs itself, all floating-point ones require gradients."""
+
+    @property
+    def piped(self) -> bool:
+        return self.declared.run is not Declaration.run and not self.route.direct
+
+    def routed(self, route: Route) -> "Subject":
+        """Replayed calls are the target's, so the pipeline does not take them."""
+        return replace(self, route=route, replayed=self.replayed if route.direct else None)
+
+    def side(self, step: Step = None, *, golden: bool = False) -> Side:
+        """A fresh eager side, after the lossy `step` if there is one."""
+        declaration = self.declared()
+        declaration.options = self.options
+        seed_everything()
+        model = declaration.golden(self.device) if golden else declaration.model(self.device)
+        if model is None and not golden:
+            raise DeclarationError("`model` returned None; return the eager model")
+        if model is not None:
+            model = as_model(step(model) if step else model, self.declared.target)
+            locate(model, self.declared.target)
+            if lazy := [name for name, weight in weights_of(model).items() if torch.nn.parameter.is_lazy(weight)]:
+                raise DeclarationError(f"the weight {lazy[0]} is lazy; call the model once in `model`, to make it")
+        return Side(declaration, model, self, step)
+
+    def example(self, store: Path | None = None) -> Example:
+        """The first call of the target, captured on a throwaway side so that it advances no state."""
+        side = self.side()
+        args, kwargs = side.calls()[0]
+        seed_everything()
+        with torch.set_grad_enabled(self.declared.gradients):
+            example = capture(side.model, lambda _: drained(side.call(args, kwargs)), self.declared.target)
+        return replace(example, store=Store(store) if store else None)
+
+    def load_replayed(self) -> list[Arguments]:
+        assert self.replayed
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=self.device)
+
+        return torch.load(self.replayed, map_location=place, weights_only=False)

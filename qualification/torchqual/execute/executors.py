@@ -1,0 +1,94 @@
+"""Where a phase runs."""
+
+import os
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field
+from typing import Protocol
+from unittest.mock import patch
+
+from torchqual._compat.dynamo import reset_compiler
+from torchqual._util.files import read_pickle, write_pickle
+from torchqual._util.process import Fault, run_module
+from torchqual.execute.job import Job
+from torchqual.execute.pool import Work
+from torchqual.execute.result import PhaseResult
+from torchqual.findings import Finding, Kind, Status
+from torchqual.trial.stages import Blame, Stage
+
+
+class Executor(Protocol):
+    def run(self, job: Job, work: Work) -> PhaseResult:
+        """Its output goes to the job's log. `work` says when to stop, and when all else is still."""
+
+
+def stage_of(job: Job) -> Stage:
+    path = job.file("stage")
+    return read_pickle(path) if path.exists() else Stage("starting")
+
+
+@dataclass
+class ChildExecutor(Executor):
+    """In a fresh process, so that a crash or a hang costs only one variant."""
+
+    timeout: float | None
+    variables: dict[str, str] = field(default_factory=dict)
+    cwd: str = field(default_factory=os.getcwd)
+
+    def run(self, job: Job, work: Work) -> PhaseResult:
+        def paused() -> bool:
+            if job.file("ready").exists() and work.quiet():
+                job.file("go").touch()
+            return job.file("ready").exists() and not job.file("go").exists()
+
+        write_pickle(job.file("job"), job)
+        fault = run_module(
+            "torchqual.execute.child",
+            job.file("job"),
+            job.file("log"),
+            timeout=self.timeout,
+            environment=self.variables | job.environment,
+            cancel=work.cancel,
+            cwd=self.cwd,
+            paused=paused,
+        )
+        saved = [path for path in (job.file("result"), job.file("partial")) if path.exists()]
+        result = read_pickle(saved[0]) if saved else PhaseResult()
+        if job.file("result") not in saved:
+            _note_death(result, fault or Fault("ended early"), stage_of(job))
+        elif fault:  # only what the variant loaded has exit handlers that could do this
+            _note_death(result, fault, Stage("exiting", Blame.VARIANT))
+        return result
+
+
+def _note_death(result: PhaseResult, fault: Fault, stage: Stage) -> None:
+    text = f"its process {fault}, while {stage.text}"
+    if fault.timed_out:
+        text += "; raise --qualify-timeout if it needs longer"
+    result.short_of_memory |= fault.killed
+    if stage.blame is Blame.NOBODY:
+        result.notes.append(text)
+    else:
+        status = Status.INCOMPLETE if stage.blame is Blame.TORCHQUAL else Status.FAILED
+        result.breakdown = Finding(None, Kind.TIMEOUT if fault.timed_out else Kind.CRASH, text, status=status)
+
+
+class InProcessExecutor(Executor):
+    """For tests in which no crash and no restart is at stake. It takes one job at a time."""
+
+    def run(self, job: Job, work: Work) -> PhaseResult:
+        from torchqual.execute.phases import run_phase  # pytest's own process needs none of that otherwise
+        from torchqual.execute.work import PhaseWork
+
+        def wait_for_quiet() -> None:
+            while not work.quiet():
+                time.sleep(0.02)
+
+        with (
+            job.file("log").open("a") as log,
+            redirect_stdout(log),
+            redirect_stderr(log),
+            patch.dict(os.environ, job.environment),
+        ):
+            reset_compiler()
+            return run_phase(PhaseWork(job, wait_for_quiet))

@@ -1,0 +1,63 @@
+"""A task's references, recorded in pytest's own process."""
+
+import functools
+import traceback
+from contextlib import suppress
+
+import pytest
+from filelock import FileLock
+
+from torchqual._util.devices import memory_errors, own_random_state, release_memory
+from torchqual._util.errors import DeclarationError, UnsupportedTorchError, first_line
+from torchqual._util.turns import device_lock, sharing_device
+from torchqual.declare.declaration import check_declaration
+from torchqual.declare.subject import Step, Subject
+from torchqual.execute.pool import Pool
+from torchqual.execute.result import PhaseResult
+from torchqual.execute.task import Task
+from torchqual.findings import Finding, Kind, Status
+from torchqual.record.observe import ModelError
+from torchqual.record.reference import Reference, record_missing, record_reference
+from torchqual.record.replay import with_replay
+
+
+def record_references(task: Task, subject: Subject, pool: Pool | None) -> PhaseResult | None:
+    """What goes wrong here is returned, as the result of a build that need not be tried."""
+
+    def stopped(kind: Kind, text: str, status: Status = Status.INCOMPLETE, log: str = "") -> PhaseResult:
+        return PhaseResult(breakdown=Finding(None, kind, text, status=status), log=log)
+
+    try:
+        step = check_declaration(task.declared, task.variant).step
+        with FileLock(task.folders.shared / "lock"), own_random_state(subject.device):
+            record = functools.partial(_record, task, subject, pool)
+            record_missing(task.folders.exact_reference, task.reference, step, record)
+    except DeclarationError as error:
+        return stopped(Kind.DECLARATION, str(error))
+    except UnsupportedTorchError as error:
+        return stopped(Kind.INTERNAL, str(error))
+    except Exception as error:
+        raised = f"the eager side raised {error}" if isinstance(error, ModelError) else None
+        text = (
+            f"{raised or f'recording the eager side raised {first_line(error)}'}, so there is nothing to compare with"
+        )
+        return stopped(Kind.EAGER, text, log=traceback.format_exc(limit=-12))
+    except pytest.skip.Exception as error:  # from `model` or `inputs`
+        return stopped(Kind.DECLARATION, str(error), Status.SKIPPED)
+    finally:
+        release_memory()
+    return None
+
+
+def _record(task: Task, subject: Subject, pool: Pool | None, step: Step, full: Reference | None) -> Reference:
+    """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
+    with sharing_device(device_lock(task.folders.own, subject.device)):
+        if pool and pool.busy:
+            before = memory_errors(subject.device)
+            with suppress(RuntimeError):  # which is how CUDA's libraries run out of memory too
+                reference = record_reference(with_replay(subject, task.folders.shared), step, full)
+                if memory_errors(subject.device) == before:
+                    return reference
+            release_memory()
+            pool.drain()
+        return record_reference(with_replay(subject, task.folders.shared), step, full)

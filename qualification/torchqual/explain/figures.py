@@ -1,0 +1,65 @@
+"""A trial's figures, as the report holds them."""
+
+from torchqual._util.hashing import hash_file
+from torchqual.explain.picture import picture
+from torchqual.judge import Measurement
+from torchqual.report.measured import Evidence, Measured, Output, PackageFile, Provenance
+from torchqual.trial.setup import Started
+from torchqual.trial.trial import Trial, artifacts_of
+
+MOST_OUTPUTS = 200
+
+
+def figures_of(trial: Trial, shipped: Started) -> Measured:
+    """`shipped` is the build as it was declared, which for a random model is not the trial's."""
+    reference, recording, artifacts = trial.setup.reference, shipped.recording, artifacts_of(shipped)
+    outputs = [output_figures(each) for each in trial.judgement.measured]
+    nearest = set(sorted(range(len(outputs)), key=lambda index: -outputs[index].used)[:MOST_OUTPUTS])
+    others = [output.mean_error() for index, output in enumerate(outputs) if index not in nearest]
+    ours, theirs = (each.operators.counts.total() if each.operators else 0 for each in (recording, reference.eager))
+    return Measured(
+        calls=len(shipped.calls),
+        calls_made=len(recording.calls),
+        repeats=len(recording.repeats),
+        precision=reference.precision.name,
+        evidence=Evidence(
+            ran=sorted(recording.ran),
+            graphs=shipped.candidate.watch.graphs,
+            recompiles=sum(call.evidence.graphs for call in recording.every[1:]),
+            graph_breaks=sum(shipped.graph_breaks.values()),
+            break_reasons=list(shipped.graph_breaks)[:10],
+            eager_operators=(ours, theirs),
+        ),
+        build=shipped.start,
+        outputs=[outputs[index] for index in sorted(nearest)],
+        other_errors=list(filter(None, others)) or None,
+        output_paths=list(dict.fromkeys(path for call in reference.eager.calls for path in call.outputs.tensors())),
+        picture=picture(trial.judgement, trial.started.recording, reference),
+        provenance=Provenance(
+            weights=shipped.identity.all_weights,
+            inputs=shipped.identity.inputs,
+            packages=[PackageFile(path=str(each.path), sha256=hash_file(each.path)) for each in artifacts],
+        ),
+        ranges={f"{each.name}, {axis}": span for each in artifacts for axis, span in each.ranges.items()},
+    )
+
+
+def output_figures(measurement: Measurement) -> Output:
+    output = measurement.output
+    return Output(
+        check=measurement.check.value,
+        call=measurement.call,
+        repeat=measurement.repeat,
+        path=output.path,
+        shape=output.shape,
+        dtype=output.dtype,
+        mean=output.mean,
+        p99=output.p99,
+        max=output.max,
+        worst=output.worst,
+        rms=output.rms,
+        noise=output.noise,
+        used=output.nearest.used if output.nearest else 0.0,
+        limits=list(output.limits),
+        sensitivity=output.sensitivity,
+    )

@@ -1,0 +1,68 @@
+"""The gradients of parameters and inputs."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from torchqual._util.tree import Flat
+from torchqual.comparison import Bounds
+from torchqual.comparison.precision import for_long_sums
+from torchqual.findings import Basis, Caveat, CaveatKind, CheckId, Finding, Kind, Phase, Remark, Status, check
+from torchqual.judge.sides import Sides, finding_in, listed, mismatch_finding
+from torchqual.record.bits import sample_of
+from torchqual.record.recording import CallRecord, gradient_path
+
+ID = CheckId.GRADIENTS
+
+
+@check(ID, Phase.BUILD, applies=lambda declared: declared.declaration.gradients)
+def gradients(sides: Sides) -> Iterator[Remark]:
+    """The gradients of inputs and parameters are within a small multiple of eager's rounding noise."""
+    calls = sides.reference.eager.every
+    if not any(call.gradients for call in calls):
+        text = "eager leaves no gradient; let `run` return results that require grad, or call `backward` itself"
+        yield Finding(ID, Kind.NOTHING_COMPARED, text, status=Status.INCOMPLETE)
+    if sides.reference.unrepeatable:
+        yield Finding(ID, Kind.UNREPEATABLE, sides.reference.unrepeatable, status=Status.INCOMPLETE)
+    for ours, theirs in sides.pairs():
+        if ours.gradients or theirs.gradients:
+            yield from _presence(ours, theirs)
+            yield from _values(sides, ours, theirs)
+    paths = dict.fromkeys(path for call in calls for path in call.gradients)
+    idle = [path for path in paths if not any(path in call.gradients and call.gradients[path].any() for call in calls)]
+    if idle:
+        yield Caveat(CaveatKind.ZERO_GRADIENT, f"{listed(idle)}: zero on every call, so a wrong scale would not show")
+    outputs = [each.output for each in sides.measured if each.check is ID]
+    coarse = [each.path for each in outputs if any(limit.basis is Basis.DIRECT for limit in each.limits)]
+    if coarse and sides.reference.golden:
+        text = f"{listed(dict.fromkeys(coarse))}: eager is too far from golden for rounding, so coarser limits apply"
+        yield Caveat(CaveatKind.NOISY_GRADIENT, text)
+
+
+def _presence(ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
+    """An optimiser skips a parameter without a gradient, but decays one whose gradient is zeros."""
+    for name in sorted(ours.trained ^ theirs.trained):
+        path = gradient_path(name)
+        if not (ours.gradients | theirs.gradients)[path].any():
+            found = "zeros, where eager gives None" if name in ours.trained else "None, where eager gives zeros"
+            text = f"{found}; weight decay and momentum act on one and not on the other"
+            yield finding_in(ours, ID, Kind.STRUCTURE, path, text)
+
+
+def _values(sides: Sides, ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
+    zeros = {path: value.new_zeros(()).expand_as(value) for path, value in (ours.gradients | theirs.gradients).items()}
+    sizes = sorted(_typical_size(value) for value in theirs.gradients.values() if value.numel())
+    comparison = sides.compare(
+        ID,
+        ours,
+        lambda call: Flat(zeros | call.gradients),
+        Bounds(finite=sides.bounds.finite if sides.bounds else True),
+        scale=sizes[len(sizes) // 2] if sizes else 0.0,
+        precision=for_long_sums(sides.reference.precision),
+    )
+    return (mismatch_finding(ID, ours, each, Kind.GRADIENT) for each in comparison.mismatches)
+
+
+def _typical_size(tensor: Tensor) -> float:
+    """The RMS, of a large tensor from a sample."""
+    return float(sample_of(tensor, 2**18).abs().double().nan_to_num(0, 0, 0).square().mean().sqrt())

@@ -1,0 +1,1 @@
+"""What calls leave behind: in weights, in attributes and in memory."""

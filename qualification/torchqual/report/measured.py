@@ -1,0 +1,208 @@
+"""What the phases measure of one variant, as the report holds it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from torchqual.findings import Basis, Limit
+
+Count = Annotated[int, Meta(ge=0)]
+Base64 = Annotated[str, Meta(pattern="^[A-Za-z0-9+/=]*$")]
+Length = Annotated[int, Meta(ge=1)]
+
+
+class Part(Struct, kw_only=True, omit_defaults=True):
+    """A field that has a default is optional in the JSON, and is left out while it has that value."""
+
+
+class Evidence(Part):
+    ran: Annotated[list[str], Meta(description="The runtimes that were entered: dynamo, inductor, package.")]
+    graphs: Count
+    recompiles: Count
+    graph_breaks: Count
+    break_reasons: list[str]
+    eager_operators: Annotated[
+        tuple[Count, Count], Meta(description="Outermost operators run eagerly by the candidate, and by eager.")
+    ]
+
+
+class Start(Part):
+    """One process's way to its first result."""
+
+    seconds: float
+    kernels_timed: Count
+    packages_built: Count
+    graph_hit: Count
+    graph_miss: Count
+    graph_bypass: Count
+    autograd_hit: Count
+    autograd_miss: Count
+    autograd_bypass: Count
+    reasons: list[str]
+    same_bits: Annotated[
+        bool | None, Meta(description="Of a later start: whether its outputs are the cold start's, bit for bit.")
+    ] = None
+
+
+class Startup(Part):
+    cold_s: float
+    warm_s: float
+    warm_retuned: Count
+    cold: Start
+    warm: Start
+
+
+class Output(Part):
+    """One tensor of one call. `mean`, `p99` and `max` are of |candidate - eager|."""
+
+    check: str
+    call: Annotated[Count, Meta(description="Counted from 1.")]
+    path: str
+    shape: tuple[Count, ...]
+    dtype: str
+    mean: float
+    p99: float
+    max: float
+    worst: tuple[Count, ...]
+    rms: float
+    noise: Annotated[float | None, Meta(description="Eager's mean distance from golden.")]
+    used: Annotated[float, Meta(description="Measured over allowed, for the nearest limit.")]
+    limits: list[Limit]
+    sensitivity: dict[str, float]
+    repeat: Annotated[Count, Meta(description="How often that input had been called before.")] = 0
+
+    def mean_error(self) -> "MeanError | None":
+        for limit in self.limits:
+            if limit.statistic in ("mean", "mismatches") and limit.allowed:
+                return MeanError(self.call, self.repeat, self.path, limit.measured, limit.allowed, limit.basis)
+        return None
+
+
+class MeanError(Struct, array_like=True):
+    """What a baseline needs of an output."""
+
+    call: Count
+    repeat: Count
+    path: str
+    measured: float
+    allowed: Annotated[float, Meta(gt=0)]
+    basis: Basis
+
+
+class Timing(Part):
+    median_s: float
+    iqr_s: float
+    samples_s: Annotated[list[float], Meta(min_length=1)]
+    peak_bytes: Count
+
+
+class Latency(Part):
+    eager: Timing
+    compiled: Timing
+    speedup: float
+    speedup_quartiles: tuple[float, float]
+    break_even_calls: Count | None
+    interleaved: bool
+
+
+class PackageFile(Part):
+    path: str
+    sha256: str
+
+
+class Provenance(Part):
+    """SHA-256 hashes."""
+
+    weights: str
+    inputs: str
+    packages: list[PackageFile]
+
+
+class Span(Part):
+    """The least and greatest value of a size. None is no upper limit."""
+
+    least: float
+    greatest: float | None
+    step: int = 1
+
+
+class Swept(Part):
+    tried: list[str]
+
+
+class Diagnosis(Part):
+    stage: str | None
+    subsystem: str | None
+    submodule: str | None
+    cures: list[dict[str, bool | int]]
+    summary: str
+
+
+class Change(Part):
+    regression: bool
+    text: str
+    kind: str | None = None
+
+
+class Steps(Part):
+    label: str
+    index: list[Count]
+    candidate: list[float]
+    eager: list[float] | None
+
+
+class Image(Part):
+    """JPEG, and PNG for the error."""
+
+    eager: Base64
+    compiled: Base64
+    error: Base64
+    error_max: float
+    size: tuple[Length, Length]
+    mark: tuple[Count, Count]
+
+
+class Series(Part):
+    first: Count
+    eager: list[float]
+    compiled: list[float]
+
+
+class Picture(Part):
+    """What the page draws of the worst output: an image, or else a series."""
+
+    call: Count
+    path: str
+    worst: tuple[Count, ...]
+    against: Literal["eager", "golden"]
+    octaves: Annotated[dict[str, list[tuple[int, int]]], Meta(description="[floor(log2(error)), count] pairs.")]
+    steps: Steps | None
+    image: Image | None = None
+    series: Series | None = None
+
+
+class Measured(Part, kw_only=True):
+    calls: Count | None = None
+    calls_made: Count | None = None
+    repeats: Annotated[Count | None, Meta(description="Further calls, made to reach the steady state.")] = None
+    precision: str | None = None
+    evidence: Evidence | None = None
+    build: Start | None = None
+    outputs: Annotated[list[Output] | None, Meta(description="At most 200: those nearest their limits.")] = None
+    other_errors: Annotated[list[MeanError] | None, Meta(description="Of the outputs beyond those 200.")] = None
+    output_paths: Annotated[list[str] | None, Meta(description="Of every tensor that a call returned.")] = None
+    lossy: Annotated[list[Output] | None, Meta(description="The lossy step in eager against full precision.")] = None
+    picture: Picture | None = None
+    provenance: Provenance | None = None
+    ranges: Annotated[dict[str, Span] | None, Meta(description="The sizes that each package accepts.")] = None
+    sweep: Swept | None = None
+    startup: Startup | None = None
+    carried_folder: Start | None = None
+    carried_artifacts: Start | None = None
+    latency: Latency | None = None
+    diagnosis: Diagnosis | None = None
+    changes: Annotated[list[Change] | None, Meta(description="Since the baseline.")] = None
+
+    @property
+    def compared(self) -> list[Output]:
+        return [*(self.outputs or ()), *(self.lossy or ())]

@@ -1,0 +1,127 @@
+"""One variant with its reference: how it is started, and how a recording of it is judged."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torchqual._compat.dynamo import graph_breaks
+from torchqual._util.devices import release_memory
+from torchqual.declare.subject import Route, Subject
+from torchqual.declare.target import Arguments
+from torchqual.declare.variant import Example, Variant
+from torchqual.findings import Basis, CheckId, Finding, Note
+from torchqual.judge import Judgement, Sides, judge
+from torchqual.record.recording import Recording
+from torchqual.record.reference import Identity, Reference
+from torchqual.report.measured import Start
+from torchqual.trial.candidate import Candidate
+from torchqual.trial.eager import NOISE_DRAWS, Eager, LocalEager
+from torchqual.trial.stages import Blame, Progress, Stage, silent
+from torchqual.trial.timing import CacheUse
+
+HOPELESS = 100
+"""Past this many times its limit, no further sample of the noise could excuse an error."""
+
+
+@dataclass
+class Started:
+    """A candidate that has made the declared calls, as a starting service would."""
+
+    candidate: Candidate
+    example: Example
+    calls: list[Arguments]
+    identity: Identity
+    recording: Recording
+    start: Start
+    graph_breaks: dict[str, int]
+
+
+@dataclass
+class Setup:
+    subject: Subject
+    variant: Variant
+    reference: Reference
+    eager: Eager
+    exact: Reference
+    """Without the variant's lossy step."""
+    store: Path
+    """Where the variant's packages are noted. Nothing is shipped from a trial."""
+    progress: Progress = silent
+    _scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)
+
+    @classmethod
+    def here(cls, subject: Subject, variant: Variant, reference: Reference, exact: Reference | None = None) -> "Setup":
+        """With everything in this process."""
+        subject, scratch = reference.settled(subject), tempfile.TemporaryDirectory(prefix="torchqual-")
+        eager = LocalEager(subject, variant.step)
+        return cls(subject, variant, reference, eager, exact or reference, Path(scratch.name), _scratch=scratch)
+
+    def start(self, *, watched: bool = True, aligned: bool = False) -> Started:
+        self.progress(Stage("loading the model"))
+        store = self.store / "aligned" if aligned else self.store
+        store.mkdir(exist_ok=True)
+        example = self.subject.example(store)
+        release_memory()
+        side = self.subject.side()
+        calls = side.calls()
+        identity, caches, breaks = Identity.of(side, calls), CacheUse(), graph_breaks()
+        if self.exact is not self.reference or not self.variant.lossy:
+            self.exact.identity.require(identity, "for eager and for the variant")
+        with caches.watching():
+            self.progress(Stage("compiling", Blame.VARIANT))
+            candidate = Candidate.build(side, self.variant, example, watched=watched, aligned=aligned)
+            self.progress(Stage("preparing to record"))
+            recording = candidate.observe(calls, self.reference, self.progress)
+        self.progress(Stage("comparing"))
+        seconds = candidate.build_s + (recording.calls[0].seconds if recording.calls else 0.0)
+        return Started(candidate, example, calls, identity, recording, caches.start(seconds), graph_breaks() - breaks)
+
+    def sides(self, recording: Recording, reference: Reference | None = None) -> Sides:
+        declared = self.subject.declared
+        return Sides(
+            recording,
+            reference or self.reference,
+            self.subject.device,
+            bounds=self.variant.bounds or declared.bounds,
+            reuses_outputs=self.variant.reuses_outputs,
+            training=declared.gradients,
+            resampled=True,
+        )
+
+    def judge(
+        self,
+        recording: Recording,
+        calls: list[Arguments],
+        reference: Reference | None = None,
+        route: Route | None = None,
+        counts: Callable[[Finding], bool] | None = None,
+    ) -> Judgement:
+        """Where a limit is only just missed, eager's noise is sampled again before the verdict stands.
+
+        One sample can be small by luck, above all for tiny outputs and for errors that all elements share.
+        """
+        sides = replace(self.sides(recording, reference), counts=counts)
+        first, reference = judge(sides), sides.reference
+        wrong = {(finding.call, finding.path) for finding in first.failures if finding.numeric}
+        missed = [
+            (each, limit)
+            for each in first.measured
+            for limit in each.output.limits
+            if not limit.held and (each.call, each.output.path) in wrong
+        ]
+        in_doubt = any(
+            limit.basis is Basis.DIRECT or (limit.basis is Basis.RULE and limit.used < HOPELESS) for _, limit in missed
+        )
+        if not (in_doubt and reference.golden):
+            return first
+        doubted = frozenset(each.output.path for each, _ in missed if each.check is CheckId.GRADIENTS)
+        if reference.drifts and any(each.repeat for each, _ in missed):
+            plan = reference.eager.plan
+        else:
+            plan, calls = [], calls[: max(each.call for each, _ in missed)]
+        noise = self.eager.noise(calls, route or self.subject.route, plan, doubted)
+        enough = sum(each.golden is not None for each in noise) >= NOISE_DRAWS / 2
+        second = judge(replace(sides, noise=noise, resampled=enough))
+        second.add([Note(f"eager's noise was also sampled on {len(noise)} slightly changed inputs")])
+        return second
