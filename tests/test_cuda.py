@@ -1,6 +1,5 @@
 """What only a GPU can show: device memory, CUDA graphs and real autotuning."""
 
-import os
 import shutil
 
 import pytest
@@ -16,7 +15,7 @@ from torchqual import Bounds, Package, aoti, capture, startup_gate
 from torchqual._util.devices import release_memory
 from torchqual.recipes.packages.archive import build_machine
 
-pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CUDA = "--qualify-device=cuda"
 
 
@@ -109,7 +108,7 @@ def test_a_handled_lack_of_memory_earns_one_more_build_alone(tmp_path):
             }
         """,
     )
-    ran = qualify(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3")
+    ran = qualify(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3", children=True)
     assert ran.verdicts == {"once": "qualified", "always": "failed", "roomy": "failed"}
     assert sorted((tmp_path / "builds.log").read_text().split()) == ["always", "always", "once", "once", "roomy"]
 
@@ -132,10 +131,10 @@ def test_a_model_that_barely_fits_is_qualified_with_golden(tmp_path):
                 return [torch.randn(64, WIDTH, device=device, dtype=torch.bfloat16)]
         """,
     )
-    result = qualify(tmp_path, CUDA).result("jit")
-    assert result["verdict"] == "qualified"
-    assert result["outputs"][0]["noise"] > 0
-    assert not result["latency"]["interleaved"]
+    result = qualify(tmp_path, CUDA, children=True).result("jit")
+    assert result.verdict == "qualified"
+    assert result.outputs[0].noise > 0
+    assert not result.latency.interleaved
 
 
 def test_cuda_graphs_are_safe_in_the_recipe_and_caught_without_it(tmp_path):
@@ -150,9 +149,44 @@ def test_cuda_graphs_are_safe_in_the_recipe_and_caught_without_it(tmp_path):
             }
         """,
     )
-    ran = qualify(tmp_path, CUDA, *UNTIMED)
+    ran = qualify(tmp_path, CUDA, *UNTIMED, children=True)
     assert ran.verdicts == {"copied": "qualified", "declared": "qualified", "raw": "failed"}
-    assert "overwritten by a later call" in ran.result("raw")["reason"]
+    assert ran.kinds("raw") == {"side_effects": {"aliasing"}}
+
+
+def test_the_replayed_cuda_graph_is_judged(tmp_path):
+    write(
+        tmp_path,
+        """
+        @torch.library.custom_op("tests::doubled", mutates_args=())
+        def doubled(x: torch.Tensor, lost_in_capture: bool) -> torch.Tensor:
+            return x * (0 if lost_in_capture and torch.cuda.is_current_stream_capturing() else 2)
+
+        doubled.register_fake(lambda x, _: torch.empty_like(x))
+
+        class Right(Net):
+            variants, lost = {"right": inductor(mode="reduce-overhead")}, False
+
+            def model(self, device):
+                net = super().model(device)
+                return lambda x: doubled(net(x), self.lost).tanh()
+
+            def inputs(self, device):
+                return super().inputs(device)[:1]
+
+        class Wrong(Right):
+            variants, lost = {"wrong": inductor(mode="reduce-overhead")}, True
+
+        class Dropping(Net):
+            variants = {"random": inductor(mode="reduce-overhead")}
+
+            def model(self, device):
+                return nn.Sequential(super().model(device), nn.Dropout(0.3))
+        """,
+    )
+    ran = qualify(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3", children=True)
+    assert ran.verdicts == {"right": "qualified", "wrong": "failed", "random": "qualified"}
+    assert [(each.kind, each.repeat) for each in ran.findings("wrong")] == [("values", 1)]
 
 
 def test_tf32_raises_no_false_alarm_and_hides_no_fault(tmp_path):
@@ -171,18 +205,18 @@ def test_tf32_raises_no_false_alarm_and_hides_no_fault(tmp_path):
                 return [torch.randn(2, 32, 66, 66, device=device)]
         """,
     )
-    ran = qualify(tmp_path, CUDA, *UNTIMED)
+    ran = qualify(tmp_path, CUDA, *UNTIMED, children=True)
     assert ran.verdicts == {"jit": "qualified", "packaged": "qualified", "wrong": "failed"}
-    assert ran.result("jit")["precision"] == "tf32"
+    assert ran.result("jit").precision == "tf32"
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.12", reason="this torch keeps most of its tuning results itself")
 @pytest.mark.parametrize("repaired", [True, False])
 def test_only_with_the_repair_does_a_warm_start_time_nothing(pytestconfig, tmp_path, repaired):
     decoder = ["qualification/test_video_vae.py::VAEDecode", "--size=smoke", "-k", "restart", CUDA]
-    environment = os.environ | {"TORCHQUAL_AUTOTUNE_REUSE": str(int(repaired))}
-    result = qualify(pytestconfig.rootpath, *decoder, report=tmp_path, env=environment).result("static")
-    print(result["startup"])
-    assert result["verdict"] == ("qualified" if repaired else "failed")
-    assert (result["startup"]["warm_retuned"] == 0) == repaired
-    assert result["startup"]["warm"]["same_bits"] or not repaired
+    environment = {"TORCHQUAL_AUTOTUNE_REUSE": str(int(repaired))}
+    result = qualify(pytestconfig.rootpath, *decoder, report=tmp_path, env=environment, children=True).result("static")
+    print(result.startup)
+    assert result.verdict == ("qualified" if repaired else "failed")
+    assert (result.startup.warm_retuned == 0) == repaired
+    assert result.startup.warm.same_bits or not repaired

@@ -13,7 +13,7 @@ from torch._inductor import config
 
 def drop_bias(graph):
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.addmm.default):
-        if node.meta.val.shape[1] == 7:
+        if node.meta["val"].shape[1] == 7:
             node.kwargs = {"beta": 0}
 
 config.post_grad_custom_post_pass = drop_bias
