@@ -8,8 +8,9 @@ from torch import Tensor
 
 LARGE = 1000
 """Elements from which a shift of the size of the noise can be told from the noise."""
-CHANNEL = 32
-"""Elements from which a channel has a size of its own."""
+FEW = 16
+LEAST_SIZE = 1e-4
+"""Of a channel that is worth losing: fp16 has no normal number much smaller."""
 
 
 def planted(output: Tensor, eager: Tensor, golden: Tensor, usual_noise: float) -> Iterator[tuple[str, Tensor]]:
@@ -31,10 +32,10 @@ def planted(output: Tensor, eager: Tensor, golden: Tensor, usual_noise: float) -
         return
     yield "wild element", added(middle, 10 * size)
     yield "scaled", output * (1 + max(0.001 if output.dtype == torch.float32 else 0.25, 20 * usual_noise / size))
+    if (channels := small_channels(eager, golden)) is not None:
+        yield "small channels lost", added(channels, -output[channels].double())
     if output.numel() < LARGE:
         return
-    if (channel := smallest_channel(eager, golden)) is not None:
-        yield "smallest channel lost", added(channel, -output[channel].double())
     yield "shift by one", output.roll(1, -1)
     yield "bias of twice the noise", added(..., 2 * noise)
     yield "five times the noise", added(..., 5 * noise * torch.randn(output.shape, generator=torch.Generator()))
@@ -45,14 +46,13 @@ def planted(output: Tensor, eager: Tensor, golden: Tensor, usual_noise: float) -
         yield "last column", added((..., -1), size)
 
 
-def smallest_channel(eager: Tensor, golden: Tensor) -> tuple[slice | int, ...] | None:
-    """Along any axis, among those that are not mostly zero and that eager gets right to within 2%."""
-    found: dict[float, tuple[slice | int, ...]] = {}
+def small_channels(eager: Tensor, golden: Tensor) -> tuple[slice | Tensor, ...] | None:
+    """Those under a hundredth of the largest, where they are a quarter of an axis and eager gets them within 1%."""
     for axis, length in enumerate(golden.shape):
         truth, theirs = (side.double().movedim(axis, 0).reshape(length, -1) for side in (golden, eager))
         sizes = truth.abs().mean(1)
-        clear = ((theirs - truth).abs().mean(1) < sizes / 50) & (truth.abs().median(1).values > sizes / 2)
-        if truth.shape[1] >= CHANNEL and clear.any():
-            size, index = sizes.where(clear, torch.inf).min(0)
-            found[float(size)] = (*[slice(None)] * axis, int(index))
-    return found[min(found)] if found else None
+        small = (sizes < sizes.max() / 100) & (sizes > LEAST_SIZE)
+        truth, theirs = truth[small], theirs[small]
+        if len(truth) >= length / 4 and truth.numel() >= FEW and (theirs - truth).norm() < truth.norm() / 100:
+            return (*[slice(None)] * axis, small)
+    return None

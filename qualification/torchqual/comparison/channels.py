@@ -4,6 +4,7 @@ A channel is one index of one axis. Its own noise may be small by luck, so it is
 channels of about its size. docs/rule.md gives the reasons for each constant.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -123,7 +124,8 @@ def _allowed(size: Profile, noise: Profile, elements: int, runs: int, precision:
     samples = runs * near @ by_octave(elements * mean / peak, "sum")
     peers = runs * near @ by_octave(torch.ones_like(mean), "sum")
     room = (ODDS ** (1 / samples.clamp(min=1))).maximum(ALONE ** (1 / peers.clamp(min=1)))
-    return Profile((MEAN * room * of_peers(mean))[octave_of], (MAX * room * of_peers(peak))[octave_of])
+    multiple = MEAN + (MAX - MEAN) / math.sqrt(elements)  # the mean of one element is its maximum
+    return Profile((multiple * room * of_peers(mean))[octave_of], (MAX * room * of_peers(peak))[octave_of])
 
 
 def _below_a_gap(sizes: Tensor) -> Tensor:
@@ -142,7 +144,7 @@ def _varies_by_itself(size: Profile, lowest: Tensor, dtype: torch.dtype) -> Tens
 
 def _least_error(measured: Measurement, precision: Precision, dtype: torch.dtype) -> float:
     """A kernel may compute tanh, erf or log1p to the last place of 1, however small the result."""
-    near_one = FLOAT32.floor * min(precision.eps, FLOAT32.eps) * min(measured.size.max, 1.0)
+    near_one = 4 * min(precision.eps, FLOAT32.eps) * min(measured.size.max, 1.0)
     return near_one + FLOAT32.floor * least_step(dtype)
 
 
