@@ -43,7 +43,7 @@ def hash_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def hash_tree(tree: Any) -> str:
-    leaves = flatten(tree)
+    leaves = flatten(tree, tensor_facts=False)  # hash_tensor reads a tensor in its own way, which stored keys rest on
     return hash_text(repr(list((leaves | hash_tensors(leaves.tensors())).items())))
 
 

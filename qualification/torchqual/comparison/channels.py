@@ -124,8 +124,9 @@ def _allowed(size: Profile, noise: Profile, elements: int, runs: int, precision:
     samples = runs * near @ by_octave(elements * mean / peak, "sum")
     peers = runs * near @ by_octave(torch.ones_like(mean), "sum")
     room = (ODDS ** (1 / samples.clamp(min=1))).maximum(ALONE ** (1 / peers.clamp(min=1)))
-    multiple = MEAN + (MAX - MEAN) / math.sqrt(elements)  # the mean of one element is its maximum
-    return Profile((multiple * room * of_peers(mean))[octave_of], (MAX * room * of_peers(peak))[octave_of])
+    # The mean of a few elements is nearly their maximum, however well the noise is known.
+    multiple = (MEAN * room).clamp(min=MEAN + (MAX - MEAN) / math.sqrt(elements))
+    return Profile((multiple * of_peers(mean))[octave_of], (MAX * room * of_peers(peak))[octave_of])
 
 
 def _below_a_gap(sizes: Tensor) -> Tensor:

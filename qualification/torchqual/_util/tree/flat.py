@@ -21,15 +21,16 @@ class Flat(dict[str, Any]):
         return {path: leaf for path, leaf in self.items() if isinstance(leaf, Tensor)}
 
 
-def flatten(tree: Any, root: str = "output") -> Flat:
+def flatten(tree: Any, root: str = "output", *, tensor_facts: bool = True) -> Flat:
     """Flatten without copying. Arrays, floats and lists of numbers become tensors, beside a branch that says so.
 
     Nothing is run or used up, so iterators and closures stay `Unopened`. A result goes through `drained` first.
+    With `tensor_facts`, a tensor that is not an ordinary one also gives its kind, its scale and the like.
     """
     if isinstance(tree, Flat):
         return tree
     flat = Flat()
-    for path, leaf in _entries(tree, root, ()):
+    for path, leaf in _entries(tree, root, (), tensor_facts):
         flat.setdefault(path, leaf)  # a mapping comes before the dict that it keeps its items in
     return flat
 
@@ -48,11 +49,11 @@ def function_kind(function: FunctionType) -> str:
     return f"function {code.co_name} ({digest[:8]})"
 
 
-def _entries(tree: Any, root: str, owners: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+def _entries(tree: Any, root: str, owners: tuple[int, ...], tensor_facts: bool = True) -> Iterator[tuple[str, object]]:
     """`owners` are the tensors whose attributes are being read."""
     for path, node in walk(tree, root):
         if isinstance(node, Tensor):
-            yield from _tensor_entries(node, path, owners)
+            yield from _tensor_entries(node, path, owners) if tensor_facts else [(path, node)]
         elif is_numeric(node):
             yield f"type({path})", Branch(kind_of(node))
             yield path, as_tensor(node)
