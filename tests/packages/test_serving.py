@@ -112,6 +112,14 @@ def test_each_handle_and_each_deep_copy_has_its_own_state(path):
     assert [each.state()["steps"][0].item() for each in (first, second, twin)] == [1, 1, 3]
 
 
+def test_the_state_outlives_unloading(path):
+    package = Package(path)
+    once = package(ids())
+    package.unload()
+    assert not package.loaded
+    torch.testing.assert_close(package(ids()), 2 * once)
+
+
 def test_autocast_around_a_call_changes_nothing(path):
     with torch.autocast("cpu", torch.bfloat16):
         found = Package(path)(ids())

@@ -23,7 +23,7 @@ from torch.export import ExportedProgram
 
 from torchqual._compat.aoti import compile_package, forget_traced_graphs, nodes_of, without_autocast, written_constants
 from torchqual._compat.caches import library_of, overriding_libraries, tensor_libraries
-from torchqual._compat.inductor import cache_folder, inductor_fingerprint
+from torchqual._compat.inductor import inductor_fingerprint
 from torchqual._compat.tensors import pytree
 from torchqual._util.devices import triton_version
 from torchqual._util.errors import PackageError
@@ -37,7 +37,7 @@ from torchqual.recipes.packages.archive import Description
 from torchqual.recipes.packages.contract import Contract, laid_out, memory_order
 from torchqual.recipes.packages.dispatcher import Dispatcher
 from torchqual.recipes.packages.handle import Package, register_result_type
-from torchqual.recipes.packages.package_build import building_packages
+from torchqual.recipes.packages.package_build import building_packages, package_folder
 from torchqual.recipes.packages.shipping import StrPath, delivered
 from torchqual.recipes.stand_ins.weights import hollow_copy, release_weights
 
@@ -136,16 +136,14 @@ def build_package(
     example: Example,
     dynamic_shapes: Any = None,
     options: Mapping[str, Any] | None = None,
-    folder: Path | None = None,
 ) -> Path:
     """The path of the package for this graph, these weights and options, this torch and this device.
 
-    It is compiled only if `folder` (by default in Inductor's cache) does not hold it yet.
+    It is compiled only if the cache does not hold it yet.
     """
     options = dict(options or {})
     program, description = export_program(model, example, dynamic_shapes)
-    folder = folder or cache_folder() / "torchqual"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = package_folder()
     path = folder / f"{package_key(program, description, options, example.device)[:32]}.pt2"
     with FileLock(path.with_suffix(".lock")):
         if not _is_whole(path):

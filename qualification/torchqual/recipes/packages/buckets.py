@@ -10,7 +10,6 @@ from typing import Any
 from filelock import FileLock
 
 from torchqual._compat.aoti import compile_without_constants, forget_traced_graphs
-from torchqual._compat.inductor import cache_folder
 from torchqual._util.errors import DeclarationError, PackageError
 from torchqual._util.hashing import hash_text
 from torchqual.declare.target import as_model, locate
@@ -20,7 +19,7 @@ from torchqual.recipes.packages.aoti import bucketed, export_program, package_ke
 from torchqual.recipes.packages.bucket_shapes import Buckets, bucket_calls, check_buckets
 from torchqual.recipes.packages.contract import Contract
 from torchqual.recipes.packages.dispatcher import Dispatcher, write_index
-from torchqual.recipes.packages.package_build import building_packages
+from torchqual.recipes.packages.package_build import building_packages, package_folder
 from torchqual.recipes.packages.shared_weights import WEIGHTS, WeightTable
 from torchqual.recipes.packages.shipping import StrPath, delivered
 
@@ -67,8 +66,7 @@ def build_buckets(
             raise
     _refuse_twins({name: description.contract for name, (_, description) in exported.items()})
     keys = [(name, package_key(*each, options, example.device)) for name, each in exported.items()]
-    folder = cache_folder() / "torchqual" / hash_text(repr(keys))[:32]
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder = package_folder() / hash_text(repr(keys))[:32]
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, building_packages(options):

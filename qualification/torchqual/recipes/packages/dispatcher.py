@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchqual._util.errors import ContractError, PackageError
+from torchqual.recipes.packages.archive import check_whole
 from torchqual.recipes.packages.handle import Package
 from torchqual.recipes.packages.shared_weights import WEIGHTS, Constants
 
@@ -37,6 +38,8 @@ class Dispatcher:
                 self._written = None
             else:
                 self._written |= package._written
+        if (self.path / WEIGHTS).is_file():  # now, so that workers which are forked later do not each have to
+            check_whole(self.path / WEIGHTS, "weights file")
         self._join(packages, Constants(self.path / WEIGHTS, read_only=self._written == {}))
 
     def _join(self, packages: dict[str, Package], constants: Constants) -> None:
@@ -61,6 +64,11 @@ class Dispatcher:
         """Load every package now, so that no call has to."""
         for package in self.packages:
             package.load(device)
+
+    def unload(self) -> None:
+        """Let go of the loaded packages. Their state is kept, and the next call loads them again."""
+        for package in self.packages:
+            package.unload()
 
     def state(self) -> dict[str, Tensor] | None:
         """Copies of the buffers and parameters that the packages write to, by name. None if they do not say which."""

@@ -69,6 +69,11 @@ class Package:
         """Load now, so that the first call does not have to. A CUDA package goes to the current GPU by default."""
         self._runner(torch.device(device))
 
+    def unload(self) -> None:
+        """Let go of the loaded package. Its state is kept, and the next call loads it again."""
+        self._runners = {}
+        self._constants.unload()
+
     def state(self) -> dict[str, Tensor] | None:
         """Copies of the buffers and parameters that the package writes to, by name. None if it does not say which."""
         return None if self._written is None else self._constants.current(self._written)

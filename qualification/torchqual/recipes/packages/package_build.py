@@ -2,15 +2,37 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchqual._compat.aoti import compiler_probed_meanwhile, rewriting_package_source, without_autocast
 from torchqual._compat.autotune import around_package_tuning, around_shrinking
+from torchqual._compat.inductor import cache_folder
 from torchqual.recipes.cpu_kernels import raising_safely
 from torchqual.recipes.tuning import descents
 from torchqual.recipes.tuning.autotune import reuse_autotuning
+
+_folder: ContextVar[Path | None] = ContextVar("package_folder", default=None)
+
+
+def package_folder() -> Path:
+    """Where built packages are kept."""
+    folder = _folder.get() or cache_folder() / "torchqual"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def packages_kept_in(folder: Path | None) -> Iterator[None]:
+    """For every recipe that is applied in the block. None stands for Inductor's cache."""
+    token = _folder.set(folder)
+    try:
+        yield
+    finally:
+        _folder.reset(token)
 
 
 @contextmanager

@@ -93,6 +93,10 @@ class Constants:
             twin._inherited = self.current({key: key for key in written})
         return twin
 
+    def unload(self) -> None:
+        if self.read_only:
+            self._tables = {}
+
     def _table(self, device_index: int) -> WeightTable:
         if not self.path.is_file():
             raise PackageError(
