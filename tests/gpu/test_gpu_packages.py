@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from torchqual import Bucket, Dispatcher, Example, Package, aoti, buckets, fp8, inductor
+from torchqual import Bucket, Dispatcher, Example, Package, aoti, buckets, fp8, inductor, orientations, startup_gate
 from torchqual.recipes.fp8 import BUDGET, HARDWARE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -115,3 +115,29 @@ def test_fp8_survives_zeros_at_every_number_of_frames(granularity, recipe):
         Dispatcher(folder).load("cuda")
         gc.collect()
         assert torch.cuda.memory_allocated() <= before
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up, self.down = nn.Linear(256, 512), nn.Linear(512, 256)
+        self.cuda().bfloat16().requires_grad_(False)
+
+    def forward(self, video):
+        return self.down(nn.functional.gelu(self.up(video)))
+
+
+@pytest.mark.parametrize("granularity", ["row", "tensor"])
+def test_the_gate_swaps_in_fp8_buckets_under_one_lease(granularity):
+    if lacking := HARDWARE.lacking(torch.device("cuda")):
+        pytest.skip(lacking)
+    model, leases = Block(), []
+    wide, tall = (torch.randn(size, device="cuda").bfloat16() for size in ((5, 4, 6, 256), (21, 6, 4, 256)))
+    wide[3:] = 0
+    wanted, size = model(tall), sum(weight.nbytes for weight in model.parameters())
+    packages = buckets(orientations("video", axes=(1, 2)), {"video": FRAMES["input"]})
+    recipe = fp8(packages, granularity=granularity)
+    result = startup_gate(model, [wide], recipe=recipe, strict=True, lease=lambda step: leases.append(step) or step)
+    assert (len(leases), result.released_bytes, type(model.forward)) == (1, size, Dispatcher)
+    assert 0.01 < distance(model(tall), wanted) < BUDGET.relative_rms

@@ -1,37 +1,54 @@
 import logging
-import os
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
+from gated_models import INPUTS, WEIGHT_BYTES, service_model
 from torch import nn
 
-from torchqual import GateError, Package, startup_gate
-from torchqual._util.errors import DeclarationError
+from torchqual import (
+    Bounds,
+    Bucket,
+    DeclarationError,
+    Dispatcher,
+    GateError,
+    Lossy,
+    Package,
+    Variant,
+    aoti,
+    buckets,
+    fp8,
+    inductor,
+    startup_gate,
+)
+from torchqual._util.files import write_pickle
+from torchqual.findings import CheckId, Kind
+from torchqual.gate import startup, worker
+from torchqual.recipes.packages.runner import Runner
 
 pytestmark = pytest.mark.xdist_group("gate")
 
 
-def service_model(fault=None):
-    class Tied(nn.Module):  # local, as in a service's main script: the worker cannot import it
-        def __init__(self):
-            super().__init__()
-            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
-            self.second.weight = self.first.weight
-            self.register_buffer("order", torch.arange(8).flip(0))
-            self.calls = 0
-
-        def forward(self, x):
-            if fault == "abort":
-                os.abort()
-            self.calls += 1
-            return self.second(self.first(x))[:, self.order] + (self.calls if fault == "frozen" else 0)
-
-    torch.manual_seed(0)
-    return Tied().eval()
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("packages")
 
 
-INPUTS = [torch.full((2, 8), 0.5), torch.linspace(-1, 1, 16).view(2, 8)]
+@pytest.fixture
+def gate(cache, monkeypatch):
+    """The gate with its worker in this process."""
+
+    def run_here(module, folder, log, **_):
+        write_pickle(folder / "result", worker.validate(folder))
+
+    monkeypatch.setattr(startup, "run_module", run_here)
+    return lambda model, inputs=INPUTS, **options: startup_gate(model, inputs, cache=cache, **options)
+
+
+def kinds(result):
+    assert result.backend == "eager"
+    return {finding.kind for finding in result.findings}
 
 
 def assert_untouched(model):
@@ -40,41 +57,150 @@ def assert_untouched(model):
     torch.testing.assert_close(model.state_dict(), service_model().state_dict(), rtol=0, atol=0)
 
 
-def test_swaps_frees_the_weights_and_reuses_the_package_under_a_lease(tmp_path, caplog):
+def test_it_swaps_and_frees_the_weights_though_a_mask_holds_minus_infinity(gate, cache, caplog):
     caplog.set_level(logging.INFO, "torchqual.gate")
     model = service_model()
     weights = [weakref.ref(tensor) for tensor in (model.first.weight, model.order)]
-    first = startup_gate(model, INPUTS, cache=tmp_path, strict=True)
-    assert (first.backend, first.reused, first.released_bytes) == ("aoti", False, (64 + 8 + 8) * 4 + 8 * 8)
-    assert isinstance(model.forward, Package)
+    built_before = any(cache.glob("*.pt2"))
+    result = gate(model, strict=True)
+    assert (result.backend, result.reused, result.released_bytes) == ("aoti", built_before, WEIGHT_BYTES)
+    assert (type(model.forward), model.forward.loaded, result.package.parent) == (Package, True, cache)
     assert [ref() for ref in weights] == [None, None]
     assert next(model.parameters()).dtype == torch.float32
-    torch.testing.assert_close(model(INPUTS[1]), service_model()(INPUTS[1]))
-    assert "back end: aoti, compiled in" in caplog.text
-    assert startup_gate(model, INPUTS).package == first.package
+    torch.testing.assert_close(model(*INPUTS[1]), service_model()(*INPUTS[1]))
+    assert str(result.package) in caplog.text
+    assert startup_gate(model, INPUTS).package == result.package
 
-    leased = []
-    restarted = service_model()
-    second = startup_gate(
-        restarted, INPUTS, cache=tmp_path, strict=True, keep=["first"], lease=lambda step: leased.append(step) or step
-    )
+
+def test_a_worker_process_under_a_lease_finds_the_package_again(gate, cache):
+    first, leased, model = gate(service_model(), strict=True), [], service_model()
+    second = startup_gate(model, INPUTS, cache=cache, strict=True, lease=lambda step: leased.append(step) or step)
     assert (second.reused, second.package, len(leased)) == (True, first.package, 1)
-    assert not restarted.forward.loaded
-    assert restarted.second.weight.numel() == 64  # tied to one that is kept
-    assert restarted.second.bias.numel() == 0
+    assert not model.forward.loaded
 
 
-def test_a_package_that_is_wrong_on_a_later_call_is_not_swapped_in(caplog):
-    model = service_model("frozen")
-    result = startup_gate(model, INPUTS)
-    assert result.backend == "eager"
-    assert "does not match eager on call" in caplog.text
+def test_a_package_that_is_wrong_on_a_later_call_is_not_swapped_in(gate):
+    model = service_model("counts")
+    assert Kind.VALUES in kinds(gate(model))
     assert_untouched(model)
+
+
+def test_a_pipeline_that_returns_nothing_proves_nothing(gate):
+    def sends(model, x, mask):
+        model(x, mask)
+
+    model = service_model()
+    assert kinds(gate(model, run=sends)) == {Kind.NOTHING_COMPARED}
+    assert_untouched(model)
+
+
+def test_a_pipeline_is_validated_without_the_weights_that_will_be_freed(gate):
+    def reads_a_weight(model, x, mask):
+        return model(x, mask) + model.first.weight.sum()  # which is zero, and no error, once it is freed
+
+    model = service_model()
+    assert kinds(gate(model, run=reads_a_weight)) == {Kind.VALUES}
+    assert_untouched(model)
+    gate(model, run=reads_a_weight, keep=["first"], strict=True)
+    torch.testing.assert_close(reads_a_weight(model, *INPUTS[1]), reads_a_weight(service_model(), *INPUTS[1]))
+    assert model.second.weight.numel() == 64  # tied to one that is kept
+    assert model.second.bias.numel() == 0
+
+
+def test_the_recipes_path_is_written_only_after_a_pass(gate, tmp_path):
+    recipe = aoti(path=tmp_path / "shipped.pt2")
+    assert kinds(gate(service_model("counts"), recipe=recipe))
+    assert not (tmp_path / "shipped.pt2").exists()
+    result = gate(service_model(), recipe=recipe, strict=True)
+    assert (tmp_path / "shipped.pt2").read_bytes() == result.package.read_bytes()
+
+
+def rounded(pipeline):
+    """Like `fp8`, it replaces the weight of every linear layer that it finds."""
+    for layer in (pipeline.part.layer, pipeline.head):
+        layer.weight = nn.Parameter((layer.weight * 64).round() / 64)
+    return pipeline
+
+
+class Part(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+def piped(pipeline, x):
+    return pipeline.head(pipeline.part(x))
+
+
+def pipeline():
+    torch.manual_seed(0)
+    return SimpleNamespace(part=Part(), head=nn.Linear(8, 8))
+
+
+def lossy_buckets(budget):
+    return Variant(buckets({"two": Bucket(), "three": Bucket({"x": {0: 3}})}), lossy=Lossy(rounded, budget))
+
+
+def test_a_lossy_step_with_buckets_is_swapped_in_with_one_copy_in_the_worker(gate, monkeypatch):
+    x, model, wanted = INPUTS[1][0], pipeline(), rounded(pipeline())
+    wanted.head = pipeline().head
+    weights, runners, held = weakref.WeakSet(), weakref.WeakSet(), []
+
+    def count():
+        packaged = {id(runner.weights) for runner in runners}
+        held.append(sum(layer.weight.numel() > 0 for layer in weights) + len(packaged))
+
+    def restore(part, state):
+        vars(part).update(state)
+        weights.add(part.layer)
+        count()
+
+    def attach(runner, *args, attach=Runner.attach, **kwargs):
+        attach(runner, *args, **kwargs)
+        runners.add(runner)
+        count()
+
+    monkeypatch.setattr(Part, "__setstate__", restore)
+    monkeypatch.setattr(Runner, "attach", attach)
+    # No input reaches the second bucket, so eager runs again after the package was loaded.
+    recipe = lossy_buckets(Bounds(relative_rms=0.1))
+    result = gate(model, [x], recipe=recipe, target="part", run=piped, strict=True, lease=lambda step: step)
+    assert max(held) == 1
+    assert (type(model.part.forward), result.released_bytes) == (Dispatcher, (64 + 8) * 4)
+    for batch in (x, torch.ones(3, 8)):
+        torch.testing.assert_close(piped(model, batch), piped(wanted, batch))
+
+
+def test_a_lossy_step_beyond_its_budget_is_not_built(gate):
+    result = gate(pipeline(), [INPUTS[1][0]], recipe=lossy_buckets(Bounds(relative_rms=1e-4)), target="part", run=piped)
+    assert [finding.check for finding in result.findings] == [CheckId.LOSSY_BUDGET]
+
+
+def test_a_model_with_state_is_validated_and_starts_afresh(gate):
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(8))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    model, x = Total(), torch.ones(8)
+    gate(model, [x * 0, x], strict=True)
+    assert [model(x)[0].item() for _ in range(2)] == [4, 6]
+
+
+@pytest.mark.parametrize("recipe", [inductor(), fp8(aoti())], ids=["no package", "other hardware"])
+def test_a_recipe_that_cannot_serve_stays_eager(gate, recipe):
+    assert kinds(gate(service_model(), recipe=recipe)) == {Kind.DECLARATION}
 
 
 def test_a_crashed_worker_leaves_the_model_alone_and_strict_raises():
     model = service_model("abort")
-    with pytest.raises(GateError, match="killed by SIGABRT"):
+    with pytest.raises(GateError, match="SIGABRT"):
         startup_gate(model, INPUTS, strict=True)
     assert_untouched(model)
 
@@ -85,19 +211,15 @@ def test_a_refused_lease_and_a_timeout_stay_eager():
 
     model = service_model()
     assert "no quota" in startup_gate(model, INPUTS, lease=no_quota).reason
-    assert "timed out" in startup_gate(model, INPUTS, timeout=0.1).reason
+    assert kinds(startup_gate(model, INPUTS, timeout=0.1)) == {Kind.CRASH}
     assert_untouched(model)
 
 
-def test_a_failure_during_the_swap_is_raised_even_without_strict():
-    class Sealed(nn.ReLU):
-        def __setattr__(self, name, value):
-            if name == "forward":
-                raise AttributeError("sealed")
-            super().__setattr__(name, value)
-
-    with pytest.raises(GateError, match=r"swap failed part-way.*sealed"):
-        startup_gate(Sealed(), INPUTS)
+def test_a_failure_during_the_swap_is_raised_even_without_strict(gate, monkeypatch):
+    monkeypatch.setattr(startup, "release_memory", lambda: 1 / 0)
+    with pytest.raises(GateError) as raised:
+        gate(service_model())
+    assert isinstance(raised.value.__cause__, ZeroDivisionError)
 
 
 def test_the_environment_turns_it_off(monkeypatch):
@@ -107,8 +229,14 @@ def test_the_environment_turns_it_off(monkeypatch):
     assert_untouched(model)
 
 
-def test_wrong_arguments_are_named():
-    with pytest.raises(DeclarationError, match="no inputs"):
-        startup_gate(service_model(), [])
-    with pytest.raises(DeclarationError, match="no such weight"):
-        startup_gate(service_model(), INPUTS, keep=["third"])
+@pytest.mark.parametrize(
+    ("inputs", "options", "name"),
+    [
+        ([], {}, "inputs"),
+        (INPUTS, {"keep": ["third"]}, "third"),
+        (INPUTS, {"recipe": aoti(), "options": {}}, "options"),
+    ],
+)
+def test_a_wrong_argument_is_named(inputs, options, name):
+    with pytest.raises(DeclarationError, match=name):
+        startup_gate(service_model(), inputs, **options)

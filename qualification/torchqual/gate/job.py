@@ -1,6 +1,6 @@
 """What the start-up gate and its worker tell each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import torch
 
 from torchqual.comparison import Bounds
 from torchqual.declare.target import Arguments
+from torchqual.declare.variant import Variant
 from torchqual.findings import Caveat, Finding
 
 
@@ -18,8 +19,8 @@ class GateJob:
     run: Callable[..., Any] | None
     target: str
     bounds: Bounds | None
-    dynamic_shapes: Any
-    options: Mapping[str, Any]
+    recipe: Variant
+    keep: Sequence[str]
     cache: Path | None
     device: torch.device
     settings: Any
