@@ -13,7 +13,7 @@ from other_torch import probed_afresh, without
 
 import torchqual
 from torchqual import UnsupportedTorchError
-from torchqual._compat import aoti, autotune, caches, checkpoint, dynamo, inductor, probe, tensors
+from torchqual._compat import aoti, autotune, caches, checkpoint, dynamo, inductor, probe, settings, tensors
 from torchqual._compat.probe import NEEDS, Feature, Need
 
 pytestmark = pytest.mark.internals
@@ -64,7 +64,7 @@ def private_attributes(tree):
 
 @pytest.mark.parametrize("file", COMPAT, ids=lambda file: file.name)
 def test_the_probe_lists_each_private_name_that_is_used(file):
-    needs = [need for each in NEEDS.values() for need in each]
+    needs = [probe.NATIVE_OVERRIDES, *(need for each in NEEDS.values() for need in each)]
     listed = {f"{need.module}.{name}." for need in needs for name in ["", *need.names.split()]}
     mentioned = set(re.findall(r"\w+", repr(needs)))
     tree = ast.parse(file.read_text())
@@ -77,6 +77,14 @@ def test_the_probe_lists_each_private_name_that_is_used(file):
 
     unlisted = {path for path in torch_names(tree) if is_private(path) and not is_listed(path)}
     assert unlisted | (private_attributes(tree) - mentioned) == set(), "add these to NEEDS in _compat/probe.py"
+
+
+def test_no_other_folder_names_a_private_module_of_torch():
+    files = [file for file in PACKAGE.rglob("*.py") if file not in COMPAT]
+    found = {
+        (file.name, path) for file in files for path in torch_names(ast.parse(file.read_text())) if is_private(path)
+    }
+    assert found == set()
 
 
 def planted(name):
@@ -101,6 +109,7 @@ NEEDED = {
     "torch._inductor.codecache.torch_key": (inductor.inductor_fingerprint,),
     "torch._inductor.aoti_compile_and_package": (aoti.compile_package, None, Path(), {}),
     "torch.utils.checkpoint._StopRecomputationError": (checkpoint.unwrap, torch.nn.ReLU()),
+    "torch._C._get_fp32_precision_getter": (settings.read_settings,),
     "torch._decomp.decomposition_table": (tensors.decomposition, None),
 }
 

@@ -13,7 +13,7 @@ from torch import backends, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchqual import Example
-from torchqual._util.settings import apply_settings, read_settings, uses_tf32, without_tf32
+from torchqual._compat.settings import apply_settings, read_settings, uses_tf32, without_tf32
 from torchqual.recipes.packages.aoti import export_program, package_key
 
 pytestmark = pytest.mark.internals

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import conv2d
 
-from torchqual._util.settings import apply_settings, read_settings, without_tf32
+from torchqual._compat.settings import apply_settings, read_settings, without_tf32
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -22,7 +22,7 @@ def defaults():
 
 def test_reading_the_settings_does_not_initialise_cuda():
     """A service may read them outside its lease of a GPU."""
-    code = "import torch, torchqual._util.settings as s; s.read_settings(); assert not torch.cuda.is_initialized()"
+    code = "import torch, torchqual._compat.settings as s; s.read_settings(); assert not torch.cuda.is_initialized()"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 

@@ -23,8 +23,8 @@ from torchqual import (
     quantize_fp8,
 )
 from torchqual._compat.inductor import inductor_fingerprint, inductor_settings
+from torchqual._compat.settings import read_settings
 from torchqual._util.errors import DeclarationError
-from torchqual._util.settings import read_settings
 from torchqual.declare.subject import Subject
 from torchqual.recipes import fp8 as recipe
 from torchqual.recipes.packages.aoti import export_program, package_key

@@ -24,6 +24,7 @@ class Feature(enum.Enum):
     COMPILED_CODE = "watching compiled code run"
     FALLBACKS = "hearing of fallbacks to eager"
     COMPILER_SETTINGS = "reading and changing the compiler's settings"
+    SWITCHES = "copying the global switches to child processes"
     CACHE_COUNTERS = "counting cache hits"
     CACHE_KEYS = "keeping the compile caches fresh"
     KERNEL_TIMERS = "counting kernel timings"
@@ -62,12 +63,19 @@ _CODE_CACHE = "torch._inductor.codecache"
 _COUNTERS = Need("torch._dynamo.utils", "counters")
 _TREES = Need("torch.utils._pytree", "SUPPORTED_NODES tree_leaves tree_map tree_unflatten treespec_loads")
 _WRAPPERS = ("_torchdynamo_orig_callable", "_torchdynamo_disable", "_torchdynamo_wrapper_id", "_orig_mod")
+NATIVE_OVERRIDES = Need(
+    "torch._native.registry",
+    "deregister_op_overrides reenable_op_overrides "
+    "_filter_state._dsl_names _filter_state._op_symbols _filter_state._dispatch_keys",
+)
+"""Needed only of a torch that has `torch.backends.python_native`."""
 
 NEEDS: dict[Feature, tuple[Need, ...]] = {
     Feature.TENSORS: (
         _TREES,
         Need("torch", "Tensor._version UntypedStorage._cdata"),
         Need("torch._decomp", "decomposition_table"),
+        Need("torch.nn.modules.conv", "_ConvNd"),
         Need("torch._ops", "OpOverload OpOverloadPacket", ("_schema",)),
         Need("torch.utils._python_dispatch", "TorchDispatchMode"),
     ),
@@ -94,6 +102,13 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch._inductor", "list_mode_options"),
         Need("torch._inductor.config", "_config _get_dict patch save_config_portable triton.cudagraphs"),
         Need("torch._inductor.runtime.cache_dir_utils", "cache_dir"),
+    ),
+    Feature.SWITCHES: (
+        Need("torch", "_C._get_fp32_precision_getter _C._set_fp32_precision_setter _C._set_cudnn_allow_tf32"),
+        # One of each family that is found by its name.
+        Need("torch", "_C._get_cudnn_enabled _C._set_cudnn_enabled _C._get_mkldnn_enabled _C._set_mkldnn_enabled"),
+        Need("torch", "_C._get_cublas_allow_fp16_accumulation _C._set_cublas_allow_fp16_accumulation"),
+        Need("torch", "_C._get_flash_sdp_enabled _C._set_sdp_use_flash"),
     ),
     Feature.CACHE_COUNTERS: (
         _COUNTERS,

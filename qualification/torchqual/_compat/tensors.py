@@ -32,6 +32,11 @@ def decomposition(operator: Any) -> Call | None:
     return decomposition_table.get(operator)
 
 
+def is_convolution(module: torch.nn.Module) -> bool:
+    require(Feature.TENSORS)
+    return isinstance(module, torch.nn.modules.conv._ConvNd)
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for a tensor and its views, also for the fake tensors of a traced graph."""
     require(Feature.TENSORS)

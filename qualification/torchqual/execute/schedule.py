@@ -16,11 +16,11 @@ import torch
 from filelock import FileLock, Timeout
 
 from torchqual._compat.inductor import changed_settings
+from torchqual._compat.settings import read_settings
 from torchqual._util.devices import frozen_heap
 from torchqual._util.errors import first_line
 from torchqual._util.files import private_folder
 from torchqual._util.process import log_tail
-from torchqual._util.settings import read_settings
 from torchqual.declare.subject import Subject
 from torchqual.execute.caches import add_to_cache, carried_cache
 from torchqual.execute.executors import Executor, stage_of

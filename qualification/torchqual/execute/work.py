@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 from torchqual._compat.inductor import change_settings
+from torchqual._compat.settings import apply_settings
 from torchqual._util.devices import is_out_of_memory
 from torchqual._util.errors import DeclarationError, UnsupportedTorchError, first_line
 from torchqual._util.files import write_pickle
-from torchqual._util.settings import apply_settings
 from torchqual.declare.declaration import check_declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.variant import Variant

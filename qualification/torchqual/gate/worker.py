@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from torchqual._compat.settings import apply_settings
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import DeclarationError
 from torchqual._util.files import write_pickle
-from torchqual._util.settings import apply_settings
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.target import locate, modules_of, weights_of

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from torchqual._compat.tensors import is_convolution
 from torchqual._util.errors import DeclarationError
 from torchqual.comparison import Bounds
 from torchqual.declare.target import modules_of
@@ -82,7 +83,7 @@ def quantize_fp8(model: Any, *, granularity: Granularity = "row", skip: Sequence
 
     roots = modules_of(model)
     modules = {prefix + name: each for prefix, root in roots.items() for name, each in root.named_modules()}
-    layers = {name: each for name, each in modules.items() if isinstance(each, nn.Linear | nn.modules.conv._ConvNd)}
+    layers = {name: each for name, each in modules.items() if isinstance(each, nn.Linear) or is_convolution(each)}
     if unused := [pattern for pattern in skip if not any(fnmatchcase(name, pattern) for name in layers)]:
         raise DeclarationError(f"skip={unused[0]!r} matches no layer; their names are like {list(layers)[:3]}")
     owners = Counter(id(weight) for each in set(modules.values()) for weight in each.parameters(recurse=False))

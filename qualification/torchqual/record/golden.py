@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchqual._compat.settings import uses_tf32, without_tf32
 from torchqual._compat.tensors import TorchDispatchMode, pytree, version_of, writes_in_place
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import first_line
-from torchqual._util.settings import uses_tf32, without_tf32
 from torchqual._util.tree import map_tensors, replace_tensors, tensors_in
 from torchqual.comparison.precision import FLOAT32, TF32, Precision, precision_of
 from torchqual.declare.target import Call, intercept, locate, modules_of, weights_of

@@ -19,7 +19,7 @@ from torchqual._compat.caches import (
     promises_of,
     subclass_libraries,
 )
-from torchqual._util.settings import read_settings
+from torchqual._compat.settings import read_settings
 
 
 @contextmanager

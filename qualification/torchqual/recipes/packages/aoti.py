@@ -24,11 +24,11 @@ from torch.export import ExportedProgram
 from torchqual._compat.aoti import compile_package, forget_traced_graphs, nodes_of, without_autocast, written_constants
 from torchqual._compat.caches import library_of, overriding_libraries, tensor_libraries
 from torchqual._compat.inductor import inductor_fingerprint
+from torchqual._compat.settings import read_settings
 from torchqual._compat.tensors import pytree
 from torchqual._util.devices import triton_version
 from torchqual._util.errors import PackageError
 from torchqual._util.hashing import hash_file, hash_text, hash_tree
-from torchqual._util.settings import read_settings
 from torchqual._util.version import __version__
 from torchqual.declare.target import Call, as_model, locate, modules_of, shallow_copy, stand_in
 from torchqual.declare.variant import Example, Variant

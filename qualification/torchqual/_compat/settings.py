@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch.nn import attention
 
+from torchqual._compat.probe import NATIVE_OVERRIDES, Feature, require
+from torchqual._util.errors import UnsupportedTorchError
+
 Value = bool | int | str | list[int] | list[str] | None
 Settings = dict[str, Value]
 """By name, since each torch has its own set. The order is fixed, and the values survive JSON."""
@@ -67,6 +70,7 @@ def without_tf32() -> Iterator[None]:
 @functools.cache
 def _fp32_switches() -> dict[str, Switch]:
     """The older interface comes first, because setting it also writes to the newer one."""
+    require(Feature.SWITCHES)
     switches = {
         "float32_matmul_precision": Switch(_older_matmul_precision, torch.set_float32_matmul_precision),
         "cudnn_allow_tf32": Switch(_older_cudnn_tf32, torch._C._set_cudnn_allow_tf32),
@@ -78,6 +82,7 @@ def _fp32_switches() -> dict[str, Switch]:
 
 
 def _fp32_precision(scope: str) -> str:
+    require(Feature.SWITCHES)
     return torch._C._get_fp32_precision_getter(*scope.split("."))
 
 
@@ -129,7 +134,7 @@ def _other_switches() -> dict[str, Switch]:
         "opt_einsum_strategy": _attribute(einsum, "strategy"),
         "cudnn_benchmark_limit": _attribute(torch.backends.cudnn, "benchmark_limit"),
     }
-    if hasattr(torch.backends, "python_native"):  # from torch 2.12
+    if hasattr(torch.backends, "python_native"):  # torch 2.11 has none
         for kind in ("dsl_names", "op_symbols", "dispatch_keys"):
             switches[f"python_native_disabled_{kind}"] = _native_overrides(kind)
     for setter in sorted(dir(torch._C)):
@@ -160,6 +165,8 @@ def _attribute(owner: object, name: str) -> Switch:
 def _native_overrides(kind: str) -> Switch:
     """Which of torch's own Triton and CuTe kernels for its operators are turned off."""
     registry = importlib.import_module("torch._native.registry")
+    if lacking := list(NATIVE_OVERRIDES.missing()):
+        raise UnsupportedTorchError(f"torch {torch.__version__} has python_native, but lacks {', '.join(lacking)}")
 
     def read() -> list[str]:
         return sorted(getattr(registry._filter_state, f"_{kind}"))
