@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from foreign_packages import relabelled
-from projects import UNTIMED, qualify, write
+from projects import UNTIMED, qualify_afresh, write
 
 from fixtures import video_transformer
 from fixtures.clip import read_frames
@@ -108,7 +108,7 @@ def test_a_handled_lack_of_memory_earns_one_more_build_alone(tmp_path):
             }
         """,
     )
-    ran = qualify(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3", children=True)
+    ran = qualify_afresh(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3")
     assert ran.verdicts == {"once": "qualified", "always": "failed", "roomy": "failed"}
     assert sorted((tmp_path / "builds.log").read_text().split()) == ["always", "always", "once", "once", "roomy"]
 
@@ -131,7 +131,7 @@ def test_a_model_that_barely_fits_is_qualified_with_golden(tmp_path):
                 return [torch.randn(64, WIDTH, device=device, dtype=torch.bfloat16)]
         """,
     )
-    result = qualify(tmp_path, CUDA, children=True).result("jit")
+    result = qualify_afresh(tmp_path, CUDA).result("jit")
     assert result.verdict == "qualified"
     assert result.outputs[0].noise > 0
     assert not result.latency.interleaved
@@ -149,7 +149,7 @@ def test_cuda_graphs_are_safe_in_the_recipe_and_caught_without_it(tmp_path):
             }
         """,
     )
-    ran = qualify(tmp_path, CUDA, *UNTIMED, children=True)
+    ran = qualify_afresh(tmp_path, CUDA, *UNTIMED)
     assert ran.verdicts == {"copied": "qualified", "declared": "qualified", "raw": "failed"}
     assert ran.kinds("raw") == {"side_effects": {"aliasing"}}
 
@@ -184,7 +184,7 @@ def test_the_replayed_cuda_graph_is_judged(tmp_path):
                 return nn.Sequential(super().model(device), nn.Dropout(0.3))
         """,
     )
-    ran = qualify(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3", children=True)
+    ran = qualify_afresh(tmp_path, CUDA, *UNTIMED, "--qualify-jobs=3")
     assert ran.verdicts == {"right": "qualified", "wrong": "failed", "random": "qualified"}
     assert [(each.kind, each.repeat) for each in ran.findings("wrong")] == [("values", 1)]
 
@@ -205,7 +205,7 @@ def test_tf32_raises_no_false_alarm_and_hides_no_fault(tmp_path):
                 return [torch.randn(2, 32, 66, 66, device=device)]
         """,
     )
-    ran = qualify(tmp_path, CUDA, *UNTIMED, children=True)
+    ran = qualify_afresh(tmp_path, CUDA, *UNTIMED)
     assert ran.verdicts == {"jit": "qualified", "packaged": "qualified", "wrong": "failed"}
     assert ran.result("jit").precision == "tf32"
 
@@ -215,7 +215,7 @@ def test_tf32_raises_no_false_alarm_and_hides_no_fault(tmp_path):
 def test_only_with_the_repair_does_a_warm_start_time_nothing(pytestconfig, tmp_path, repaired):
     decoder = ["qualification/test_video_vae.py::VAEDecode", "--size=smoke", "-k", "restart", CUDA]
     environment = {"TORCHQUAL_AUTOTUNE_REUSE": str(int(repaired))}
-    result = qualify(pytestconfig.rootpath, *decoder, report=tmp_path, env=environment, children=True).result("static")
+    result = qualify_afresh(pytestconfig.rootpath, *decoder, report=tmp_path, env=environment).result("static")
     print(result.startup)
     assert result.verdict == ("qualified" if repaired else "failed")
     assert (result.startup.warm_retuned == 0) == repaired

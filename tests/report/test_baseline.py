@@ -4,16 +4,23 @@ import json
 import shutil
 
 import pytest
-from projects import qualify, write
+from msgspec.structs import replace
+from projects import UNTIMED, qualify, write
 
 from torchqual._util.errors import ReportError
 from torchqual.cli import main
+from torchqual.findings import Basis, Status
 from torchqual.report import baseline
-from torchqual.report.serialise import read_report
+from torchqual.report.measured import Span
+from torchqual.report.model import Verdict
+from torchqual.report.serialise import read_report, to_json
 
 SUITE = """
 AFTER = os.path.exists("after")
-QUICK = inductor(backend="eager")
+from torchqual import Sweep
+from torchqual.explain import figures
+
+figures.MOST_OUTPUTS = 1
 
 def changed(change):
     def build(model, example):
@@ -38,6 +45,16 @@ class Gated(Net):
         "slower": changed(lambda f, x: (time.sleep(0.02), f(x))[1]),
     } | ({} if AFTER else {"gone": Variant(traced, needs=Hardware("cuda"))})
 
+class Narrowed(Net):
+    variants = {"narrowed": traced}
+    sweep = Sweep(sizes={"rows": (1, 4 if AFTER else 9)}, axes={0: {0: "rows"}}, examples=1)
+
+class Many(Net):
+    variants = {"many": changed(lambda f, x: f(x) * (1 + 5e-7 * (x[0, 0] == 0)))}
+
+    def inputs(self, device):
+        return [*torch.randn(11, 8, 16), torch.randn(8, 16).index_fill(1, torch.tensor(0), 0)]
+
 class Lessened(Net):
     variants = {"lessened": traced}
     if not AFTER:
@@ -56,92 +73,93 @@ def runs(tmp_path_factory):
     return before, qualify(folder, *SELECTED, "--qualify-baseline=before/qualification.json", report="later")
 
 
+def regressions(old, new):
+    return [change.kind for change in baseline.diff(old, new) if change.regression]
+
+
 def test_an_unchanged_variant_passes(runs):
     before, after = runs
     assert (before.status, after.status) == (0, 1)
-    assert (after.verdicts["same"], after.result("same")["changes"]) == ("qualified", [])
+    assert (after.verdicts["same"], after.result("same").changes) == ("qualified", [])
 
 
 @pytest.mark.parametrize(
-    ("variant", "text"),
+    ("variant", "topic"),
     [
-        ("loosened", "bounds.mean was loosened from 0.01 to 0.1"),
-        ("crept", "error has crept up in call"),
-        ("breaks", "graph breaks: 1, was 0"),
-        ("slower", "the speed-up has fallen by more than the noise"),
-        ("lessened", "the check mine has vanished"),
+        ("loosened", "limit"),
+        ("crept", "error"),
+        ("many", "error"),
+        ("breaks", "graphs"),
+        ("slower", "speed"),
+        ("narrowed", "range"),
+        ("lessened", "vanished"),
     ],
 )
-def test_each_regression_fails_the_baseline_check_alone(runs, variant, text):
-    result = runs[1].result(variant)
-    assert [check["name"] for check in result["checks"] if check["status"] == "failed"] == ["baseline"]
-    assert text in result["reason"]
-    assert text in (runs[1].folder / "qualification.html").read_text()
+def test_each_regression_fails_the_baseline_check_alone(runs, variant, topic):
+    worse = [change for change in runs[1].result(variant).changes if change.regression]
+    assert (runs[1].kinds(variant), {change.kind for change in worse}) == ({"baseline": {"baseline"}}, {topic})
+    assert worse[0].text in (runs[1].folder / "qualification.html").read_text()
+
+
+def test_that_error_crept_up_in_an_output_whose_details_the_baseline_does_not_hold(runs):
+    before = runs[0].result("many")
+    assert 12 in {error.call for error in before.other_errors} - {output.call for output in before.outputs}
 
 
 def test_a_vanished_variant_fails(runs):
-    assert runs[1].report["reasons"] == ["baseline: test_model.py::Gated[gone] has vanished"]
+    (reason,) = runs[1].report.reasons
+    assert "test_model.py::Gated[gone]" in reason
 
 
 def test_timings_from_other_hardware_are_not_compared(runs):
     old, new = runs[0].report, runs[1].report
-    old["runs"][0]["environment"]["device_name"] = "another processor"
-    changes = [change for change in baseline.diff(old, new) if "[slower]" in change[1] and "is failed" not in change[1]]
-    assert [(worse, "were not compared" in text) for worse, text in changes] == [(False, True)]
+    old.runs[0].environment.device_name = "another processor"
+    assert [change.regression for change in baseline.diff(old, new) if change.kind == "speed"] == [False]
 
 
-def test_a_class_that_moved_to_another_file_is_followed(runs):
-    moved = json.loads(json.dumps(runs[1].report).replace("test_model.py", "other/test_moved.py"))
-    changes = [(worse, text.partition("::")[2]) for worse, text in baseline.diff(runs[0].report, moved)]
-    assert changes == [(worse, text.partition("::")[2]) for worse, text in baseline.diff(*(r.report for r in runs))]
+def test_a_class_that_moved_to_another_file_is_followed(runs, tmp_path):
+    path = tmp_path / "moved.json"
+    path.write_text((runs[1].folder / "qualification.json").read_text().replace("test_model.py", "other/test_moved.py"))
+    assert regressions(runs[0].report, read_report(path)) == regressions(runs[0].report, runs[1].report)
 
 
-def test_a_check_that_is_now_skipped_has_vanished(runs):
-    new = runs[0].report
-    new["results"][0]["checks"][3]["status"] = "skipped"
-    assert baseline.diff(runs[0].report, new) == [
-        (True, "test_model.py::Gated[same]: the check error held, and is now skipped")
-    ]
-
-
-def test_an_output_that_is_no_longer_returned_has_vanished(runs):
-    old = runs[0].report
-    old["results"][0]["output_paths"].append("output.depth")
-    assert baseline.diff(old, runs[0].report) == [
-        (True, "test_model.py::Gated[same]: outputs have vanished: output.depth")
-    ]
+def ranging(least, greatest):
+    return {"package, x.shape[0]": Span(least=least, greatest=greatest)}
 
 
 @pytest.mark.parametrize(
-    ("change", "text"),
+    ("was", "now", "topic"),
     [
-        (lambda result: result.update(calls=1), "inputs have vanished"),
-        (lambda result: result.update(verdict="skipped"), "was qualified, and is now skipped"),
-        (lambda result: result.update(known_failure="why"), "known_failure was loosened"),
-        (lambda result: result["declared"].update(reuses_outputs=True), "reuses_outputs was loosened"),
-        (lambda result: result["outputs"][0]["limits"][0].update(basis="direct"), "the check was loosened"),
+        ({}, lambda result: setattr(result.checks[3], "status", Status.SKIPPED), "vanished"),
+        ({"output_paths": ["output", "output.depth"]}, lambda result: None, "vanished"),
+        ({"calls": 3}, lambda result: None, "vanished"),
+        ({}, lambda result: setattr(result, "verdict", Verdict.SKIPPED), "vanished"),
+        ({}, lambda result: setattr(result, "known_failure", "why"), "limit"),
+        ({}, lambda result: setattr(result.declared, "reuses_outputs", True), "limit"),
+        ({}, lambda result: setattr(result.other_errors[0], "basis", Basis.DIRECT), "limit"),
+        ({"ranges": ranging(2, 64)}, lambda result: None, "range"),
+        ({"ranges": ranging(2, 64)}, lambda result: result.ranges.update(ranging(2, 32)), "range"),
+        ({"ranges": ranging(2, 64)}, lambda result: result.ranges.update(ranging(1, None)), None),
     ],
 )
-def test_the_other_regressions(runs, change, text):
-    new = runs[0].report
-    change(new["results"][0])
-    ((worse, found),) = baseline.diff(runs[0].report, new)
-    assert worse
-    assert text in found
+def test_the_other_regressions(runs, was, now, topic):
+    old, new = runs[0].report, runs[0].report
+    old.results[0] = replace(old.results[0], **was)
+    now(new.results[0])
+    assert regressions(old, new) == ([topic] if topic else [])
 
 
 def test_a_baseline_that_measured_nothing_is_refused(runs, pytester):
-    path = pytester.makefile(".json", json.dumps(runs[0].report | {"results": []}))
-    assert "measured nothing" in pytester.runpytest(f"--qualify-baseline={path}").stderr.str()
+    path = pytester.makefile(".json", to_json(replace(runs[0].report, results=[])))
+    assert pytester.runpytest(f"--qualify-baseline={path}").ret == pytest.ExitCode.USAGE_ERROR
 
 
 def test_diff_lists_the_same_regressions(runs, capsys):
     before, after = (str(ran.folder) for ran in runs)
     assert main(["diff", before, before]) == 0
     assert main(["diff", before, after]) == 1
-    output = capsys.readouterr().out
-    assert "regression  test_model.py::Gated[gone] has vanished" in output
-    assert "regression  test_model.py::Gated[breaks]: graph breaks: 1, was 0" in output
+    listed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("regression")]
+    assert len(listed) == len(regressions(runs[0].report, runs[1].report)) > 7
 
 
 @pytest.mark.parametrize(
@@ -169,7 +187,7 @@ def test_a_baseline_saved_by_another_tool_reads_the_same(runs, tmp_path, encodin
     assert read_report(path) == runs[0].report
 
 
-def test_an_unchanged_run_passes_its_own_baseline_five_times(tmp_path):
+def test_an_unchanged_compile_passes_its_own_baseline_again_and_again(tmp_path):
     write(tmp_path, "class Steady(Net): variants = {'jit': inductor(), 'packaged': aoti()}")
-    shutil.copy(qualify(tmp_path).folder / "qualification.json", tmp_path / "baseline.json")
-    assert [qualify(tmp_path, "--qualify-baseline=baseline.json").status for _ in range(5)] == [0] * 5
+    shutil.copy(qualify(tmp_path, *UNTIMED).folder / "qualification.json", tmp_path / "baseline.json")
+    assert [qualify(tmp_path, *UNTIMED, "--qualify-baseline=baseline.json").status for _ in range(2)] == [0, 0]

@@ -3,17 +3,21 @@
 import copy
 import json
 import lzma
-import os
 import shutil
 from xml.etree import ElementTree
 
 import pytest
+from jsonschema import validate
 from markdown_it import MarkdownIt
+from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 from projects import qualify, write
 
+from torchqual.findings import Status
 from torchqual.report.html import render
-from torchqual.report.serialise import read_report
+from torchqual.report.model import Verdict
+from torchqual.report.serialise import read_report, schema, to_json
+from torchqual.report.text import headline
 
 MARKUP = """<img src=x onerror="alert('x')">|**b** `c` [l](u) &amp; ]]>%0A\n::error::x"""
 SUITE = f"""
@@ -47,7 +51,7 @@ def ran(tmp_path_factory):
     write(folder, SUITE)
     github = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(folder / "summary.md")}
     untimed = "Timed or not start and not latency"
-    return qualify(folder, "-k", untimed, "--junitxml=junit.xml", env=os.environ | github)
+    return qualify(folder, "-k", untimed, "--junitxml=junit.xml", env=github)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +127,8 @@ def test_names_stay_text_in_the_job_summary(ran):
 
 
 def test_a_name_cannot_issue_a_workflow_command(ran):
-    (annotation,) = [line for line in ran.output.splitlines() if line.lstrip().startswith("::")]
+    annotation, caveats = [line for line in ran.output.splitlines() if line.lstrip().startswith("::")]
+    assert caveats.startswith("::warning file=test_model.py,title=Timed[timed]")
     assert annotation.startswith("::error file=test_model.py,title=<b>Model</b>[<img")
     assert annotation.count("::") == 2
 
@@ -133,22 +138,37 @@ def test_junit_carries_names_as_text_and_the_verdicts_and_figures(ran):
     properties = [{each.get("name"): each.get("value") for each in case.iter("property")} for case in cases]
     verdicts = {each["torchqual.variant"]: each for each in properties if "torchqual.verdict" in each}
     assert (verdicts[MARKUP]["torchqual.model"], verdicts[MARKUP]["torchqual.verdict"]) == ("<b>Model</b>", "failed")
-    assert float(verdicts["timed"]["torchqual.speedup"]) == ran.result("timed")["latency"]["speedup"]
+    assert float(verdicts["timed"]["torchqual.speedup"]) == ran.result("timed").latency.speedup
 
 
-def test_a_pass_without_the_error_check_does_not_say_ship(ran):
+def test_a_weaker_pass_says_so_in_every_view(ran, page):
     result = ran.result("timed")
-    report = ran.report | {"verdict": "qualified", "results": [result]}
-    assert "Qualified: may ship" in render(report)
-    result["checks"][3]["status"] = "deselected"
-    assert "Qualified on the selected checks only" in render(report)
+    words = [caveat.kind for caveat in result.caveats]
+    assert words == ["state_dict_changed", "other_backend"]
+    junit = ElementTree.parse(ran.folder.parent / "junit.xml").iter("property")
+    summary = MarkdownIt().render((ran.folder.parent / "summary.md").read_text())
+    for view in (ran.output, page.inner_text("header"), summary, " ".join(each.get("value") for each in junit)):
+        assert all(word in view for word in words)
+    report = replace(ran.report, verdict=Verdict.QUALIFIED, results=[result])
+    headlines = [headline(report), headline(replace(report, results=[replace(result, caveats=[])]))]
+    result.checks[3].status = Status.DESELECTED
+    assert ["may ship" in each for each in (*headlines, headline(report))] == [False, True, False]
+
+
+def test_the_json_keeps_to_the_released_schema_and_to_todays(ran, pytestconfig):
+    written = json.loads((ran.folder / "qualification.json").read_text())
+    assert (pytestconfig.rootpath / "qualification/torchqual/report/schema.json").read_text() == schema()
+    validate(written, json.loads(schema()))
+    validate(written, json.loads((pytestconfig.rootpath / "tests/stored/format-1.schema.json").read_text()))
+    without = replace(ran.report, results=[replace(ran.result("timed"), caveats=[])])
+    assert json.loads(to_json(without))["results"][0]["caveats"] == []
 
 
 def test_pictures_give_way_to_the_size_limit(ran):
     report = copy.deepcopy(ran.report)
     result = ran.result(MARKUP)
-    result["picture"]["image"]["eager"] += "A" * 400_000
-    report["results"] = [result] * 16
+    result.picture.image.eager += "A" * 400_000
+    report.results = [result] * 16
     page = render(report)
     assert 4e6 < len(page.encode()) <= 5e6
     assert "Pictures are left out" in page
@@ -156,16 +176,23 @@ def test_pictures_give_way_to_the_size_limit(ran):
 
 def test_the_committed_gpu_run_opens_whole(pytestconfig):
     report = read_report(pytestconfig.rootpath / "reports/gpu")
-    assert (report["verdict"], report["device"]) == ("qualified", "cuda")
+    assert (report.verdict, report.device) == ("qualified", "cuda")
     for system in ("Matting", "VAE", "Transformer", "Regions", "Decision"):
-        assert any(system in result["model"] and "latency" in result for result in report["results"])
+        assert any(system in result.model and result.latency for result in report.results)
+
+
+def facts(data):
+    """Without the fields that say nothing, which may be left out."""
+    if isinstance(data, dict):
+        return {key: facts(value) for key, value in data.items() if value not in (None, "", [])}
+    return list(map(facts, data)) if isinstance(data, list) else data
 
 
 def test_a_stored_report_of_format_1_opens_whole(pytestconfig, tmp_path):
     stored = lzma.decompress((pytestconfig.rootpath / "tests/stored/format-1.json.xz").read_bytes())
     (tmp_path / "qualification.json").write_bytes(stored)
     report = read_report(tmp_path)
-    assert report == json.loads(stored)
+    assert facts(json.loads(to_json(report))) == facts(json.loads(stored))
     page = render(report)
-    assert len(report["results"]) == 12
-    assert all(result["model"] in page for result in report["results"])
+    assert len(report.results) == 12
+    assert all(result.model in page for result in report.results)

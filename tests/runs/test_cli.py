@@ -1,12 +1,10 @@
 import os
 import runpy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from projects import UNTIMED
+from projects import UNTIMED, forked
 from safetensors.torch import save_file
 
 from torchqual import Example, aoti
@@ -29,29 +27,27 @@ def project(tmp_path, monkeypatch):
 
 
 def check(*args):
-    return subprocess.run(
-        [sys.executable, "-m", "torchqual", "check", *args, "--qualify-device=cpu", *UNTIMED]
-    ).returncode
+    return forked(main, ["check", *args, "--qualify-device=cpu", *UNTIMED], cwd=os.getcwd())[0]
 
 
 def test_check_needs_no_test_file_and_leaves_only_the_report(tmp_path):
     assert check("models:build", "--arg", "3", "--input", "2x4", "--dtype", "bfloat16") == 0
-    (result,) = read_report(tmp_path / "reports/latest")["results"]
-    assert (result["outputs"][0]["shape"], result["outputs"][0]["dtype"]) == ([2, 3], "bfloat16")
-    assert result["rerun"].startswith("torchqual check models:build")
+    (result,) = read_report(tmp_path / "reports/latest").results
+    assert (result.outputs[0].shape, result.outputs[0].dtype) == ((2, 3), "bfloat16")
+    assert result.rerun.startswith("torchqual check models:build")
     assert set(os.listdir()) - {"__pycache__"} == {"models.py", "reports"}
 
 
 def test_check_tells_the_shipped_package_from_a_stale_one(tmp_path):
-    for name, seed in (("right's.pt2", 0), ("stale.pt2", 1)):
-        aoti(path=name)(runpy.run_path("models.py")["build"](3, seed).eval(), Example((X,)))
+    aoti(path="it's.pt2")(runpy.run_path("models.py")["build"](3).eval(), Example((X,)))
     torch.save([X, X + 1], "calls.pt")
-    packages = ["--package", "right's.pt2", "--package", "stale.pt2"]
-    assert check("models.py:build", "--arg", "width=3", "--inputs", "calls.pt", *packages, "--write", "test_it.py") == 1
-    right, stale = read_report(tmp_path / "reports/latest")["results"]
-    assert (right["verdict"], stale["verdict"], right["calls"]) == ("qualified", "failed", 2)
-    assert right["provenance"]["packages"][0]["sha256"] == hash_file(tmp_path / "right's.pt2")
-    assert right["rerun"].startswith("pytest test_it.py::Build")
+    command = ["models.py:build", "--arg", "width=3", "--inputs", "calls.pt", "--package", "it's.pt2"]
+    assert check(*command, "--write", "test_it.py") == 0
+    (right,) = read_report(tmp_path / "reports/latest").results
+    assert (right.calls, right.provenance.packages[0].sha256) == (2, hash_file(tmp_path / "it's.pt2"))
+    assert right.rerun.startswith("pytest test_it.py::Build")
+    assert check(*command, "--arg", "seed=1") == 1
+    assert read_report(tmp_path / "reports/latest").verdict == "failed"
 
 
 @pytest.mark.parametrize(

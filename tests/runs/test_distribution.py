@@ -36,10 +36,11 @@ def test_a_serial_run_builds_each_variant_once(project):
 
 
 def test_so_do_two_workers(project):
-    ran = qualify(project, "-n", "2", "-k", "not start")
+    ran = qualify(project, "-n", "2", "-k", "not start", children=True)
     assert (ran.status, ran.verdicts) == (1, EXPECTED)
     assert builds(project) == ["good", "wrong"]
-    assert "checks not measured: eager_latency, compiled_latency" in ran.output
+    assert {ran.check("good", f"{side}_latency").status for side in ("eager", "compiled")} == {"not measured"}
+    assert ran.kinds("wrong") == {"error": {"values"}}
 
 
 def test_so_do_two_shards_and_a_missing_one_is_incomplete(project):
@@ -51,10 +52,10 @@ def test_so_do_two_shards_and_a_missing_one_is_incomplete(project):
     (green,) = [shard for shard in shards if shard.status == 0]
     assert main(["report", str(green.folder), "-o", str(project / "one")]) == 1
     alone = read_report(project / "one")
-    assert alone["verdict"] == "incomplete"
-    assert "on cpu is missing" in alone["reasons"][0]
+    assert alone.verdict == "incomplete"
+    assert "on cpu is missing" in alone.reasons[0]
 
     reports = [shard.report for shard in shards]
-    assert merge(reports)["reasons"] == []
-    reports[0]["runs"][0]["options"]["checkpoint"] = "another"
-    assert len(merge(reports)["reasons"]) == 2
+    assert merge(reports).reasons == []
+    reports[0].runs[0].options["checkpoint"] = "another"
+    assert len(merge(reports).reasons) == 2

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from projects import UNTIMED, qualify
+from projects import UNTIMED, qualify_afresh
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, tmp_path_factory):
     """The environment in which that install comes first on the import path."""
     folder = tmp_path_factory.mktemp("install")
@@ -31,14 +31,17 @@ def installed(request, tmp_path_factory):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, requirement], check=True)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "torchqual"}
+    wanted = {path.relative_to(source / "qualification") for path in (source / "qualification/torchqual").rglob("*.*")}
+    assert not {path for path in wanted if path.suffix != ".pyc" and not (site / path).exists()}
     return os.environ | {"PYTHONPATH": str(site)}
 
 
+@pytest.mark.parametrize("installed", ["wheel"], indirect=True)
 def test_the_readmes_test_file_qualifies(installed, tmp_path):
     source = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     where = f"import torchqual\nassert torchqual.__file__.startswith({installed['PYTHONPATH']!r})\n"
     (tmp_path / "test_model.py").write_text(source + where)
-    ran = qualify(tmp_path, *UNTIMED, env=installed)
+    ran = qualify_afresh(tmp_path, *UNTIMED, env=installed)
     assert (ran.status, list(ran.verdicts.values())) == (0, ["qualified", "qualified"])
 
 

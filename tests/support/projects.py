@@ -105,13 +105,12 @@ def qualify(folder, *args, report="report", env=None, children=False):
     return Ran(status, output, folder / (report or "reports/latest"))
 
 
-def qualify_afresh(folder, *args, env):
-    """In a new interpreter, for what is decided on import."""
-    done = subprocess.run(
-        command("--qualify-report=report", *args), cwd=folder, env=env, capture_output=True, text=True
-    )
+def qualify_afresh(folder, *args, report="report", env=None):
+    """In a new interpreter, for what is decided on import, and for CUDA, which does not survive a fork."""
+    arguments, environment = command(f"--qualify-report={report}", *args), os.environ | (env or {})
+    done = subprocess.run(arguments, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
     print(done.stdout, done.stderr)
-    return Ran(done.returncode, done.stdout + done.stderr, folder / "report")
+    return Ran(done.returncode, done.stdout + done.stderr, folder / report)
 
 
 def forked(function, *args, cwd, env=None):

@@ -42,11 +42,9 @@ class Qualification(Declaration):
 
 def _test_of(check: Check[Any]) -> Callable[..., None]:
     def plain(self: Qualification, _torchqual_verdicts: Verdicts) -> None:
-        __tracebackhide__ = True
         _torchqual_verdicts.require(check)
 
     def publishing(self: Qualification, _torchqual_verdicts: Verdicts, benchmark: Any) -> None:
-        __tracebackhide__ = True
         _torchqual_verdicts.require(check, benchmark)
 
     test: Any = publishing if check.id in TIMES else plain

@@ -1,7 +1,6 @@
 """Cold against warm starts, latency and their budgets, with real Inductor builds."""
 
 import json
-import os
 
 import pytest
 from filelock import FileLock, Timeout
@@ -11,8 +10,8 @@ from torchqual.trial.timing import timing_in_turns
 
 SUITE = """
 def changing(model, example):
-    salt = os.getpid() * 1e-30
-    return torch.compile(lambda x: model(x + salt))
+    salt = os.getpid() * 1e-15
+    return torch.compile(lambda x: torch.addmm(model.bias, x, model.weight.T, beta=1 + salt))
 
 def retuning(model, example):
     from torch._inductor.runtime.benchmarking import benchmarker
@@ -36,9 +35,17 @@ class Steady(Product):
         counts = torch._dynamo.utils.counters["inductor"]
         assert (counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"]) == (1, 0)
 
-class Changing(Net):
+class Changing(Product):
     variants = {"changing": changing}
     carried_caches = ("folder",)
+
+class Backward(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: gradient * (1.01 if sys.argv[-1].endswith("warm.job") else 1))
+
+class Training(Product):
+    variants = {"training": lambda model, example: lambda x: Backward.apply(traced(model, example)(x))}
+    gradients = True
 
 class Retuning(Product):
     variants = {"retuning": retuning}
@@ -50,45 +57,46 @@ class Retuning(Product):
 def ran(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     write(folder, SUITE)
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "users-cache")}
-    options = ["--benchmark-json=times.json", "--qualify-cache=gate", "-k", "not (Changing and latency)"]
-    return qualify(folder, *options, env=environment)
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "users-cache")}
+    options = ["--benchmark-json=times.json", "--qualify-cache=gate", "-k", "not ((Changing or Training) and latency)"]
+    return qualify(folder, *options, env=environment, children=True)
 
 
 def test_inductor_restarts_from_its_cache_wherever_that_is_carried(ran):
     result = ran.result("steady")
-    assert result["verdict"] == "qualified"
-    assert (result["startup"]["cold"]["graph_miss"], result["startup"]["warm_retuned"]) == (1, 0)
-    for start in (result["startup"]["warm"], result["carried_folder"], result["carried_artifacts"]):
-        assert (start["graph_hit"], start["graph_miss"], start["same_bits"]) == (1, 0, True)
+    assert result.verdict == "qualified"
+    assert (result.startup.cold.graph_miss, result.startup.warm_retuned) == (1, 0)
+    for start in (result.startup.warm, result.carried_folder, result.carried_artifacts):
+        assert (start.graph_hit, start.graph_miss, start.same_bits) == (1, 0, True)
 
 
 def test_the_compiled_fixture_loads_what_the_child_built(ran):
-    assert ran.check("steady", "loaded")["status"] == "held"
+    assert ran.check("steady", "loaded").status == "held"
 
 
 def test_a_timed_run_warms_the_merge_gates_cache(ran):
     gate = qualify(ran.folder.parent, *UNTIMED, "--qualify-cache=gate", "-k", "Steady", report="gated")
-    assert (gate.result("steady")["build"]["graph_hit"], gate.result("steady")["build"]["graph_miss"]) == (1, 0)
+    assert (gate.result("steady").build.graph_hit, gate.result("steady").build.graph_miss) == (1, 0)
 
 
 def test_a_graph_that_changes_in_each_process_fails(ran):
-    assert ran.check("changing", "error")["status"] == "held"
-    assert "the warm start missed the graph cache" in ran.result("changing")["reason"]
-    assert "the start from a moved cache missed" in ran.check("changing", "carried_cache")["messages"][0]
+    assert ran.check("changing", "error").status == "held"
+    assert ran.kinds("changing") == {"restart": {"cache miss"}, "carried_cache": {"cache miss"}}
 
 
-def test_timing_a_kernel_again_fails_and_names_the_repair(ran):
-    retuned, drifted = ran.check("retuning", "restart")["messages"]
-    assert "torchqual.reuse_autotuning()" in retuned
-    assert ran.result("retuning")["startup"]["warm_retuned"] == 1
-    assert "the warm start differs from the cold one" in drifted
-    assert not ran.result("retuning")["startup"]["warm"]["same_bits"]
+def test_timing_a_kernel_again_or_drifting_fails(ran):
+    assert ran.kinds("retuning")["restart"] == {"re-tuned", "values"}
+    assert ran.result("retuning").startup.warm_retuned == 1
+    assert not ran.result("retuning").startup.warm.same_bits
+
+
+def test_a_restart_with_other_gradients_fails(ran):
+    assert ran.kinds("training") == {"restart": {"gradient"}}
 
 
 def test_budgets_fail_as_ordinary_tests(ran):
     for name in ("speedup_budget", "warm_start_budget"):
-        assert [ran.check(variant, name)["status"] for variant in ("steady", "retuning")] == ["held", "failed"]
+        assert [ran.check(variant, name).status for variant in ("steady", "retuning")] == ["held", "failed"]
 
 
 def test_the_times_go_through_pytest_benchmark(ran):
@@ -97,10 +105,10 @@ def test_the_times_go_through_pytest_benchmark(ran):
         for each in json.loads((ran.folder.parent / "times.json").read_text())["benchmarks"]
     }
     result = ran.result("steady")
-    assert medians["test_cold_start[steady]"] == pytest.approx(result["startup"]["cold_s"])
-    assert medians["test_restart[steady]"] == pytest.approx(result["startup"]["warm_s"])
+    assert medians["test_cold_start[steady]"] == pytest.approx(result.startup.cold_s)
+    assert medians["test_restart[steady]"] == pytest.approx(result.startup.warm_s)
     for side in ("eager", "compiled"):
-        assert medians[f"test_{side}_latency[steady]"] == pytest.approx(result["latency"][side]["median_s"])
+        assert medians[f"test_{side}_latency[steady]"] == pytest.approx(getattr(result.latency, side).median_s)
 
 
 def test_a_build_times_its_kernels_only_while_no_neighbour_does(tmp_path):
