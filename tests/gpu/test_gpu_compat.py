@@ -1,4 +1,4 @@
-"""The global switches on a real GPU."""
+"""The global switches and the cache keys on a real GPU."""
 
 import os
 import subprocess
@@ -8,7 +8,10 @@ import pytest
 import torch
 from torch.nn.functional import conv2d
 
+from torchqual._compat.inductor import cache_counters
+from torchqual._compat.patches import patches
 from torchqual._compat.settings import apply_settings, read_settings, without_tf32
+from torchqual.runtimes.freshness import never_stale
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -55,3 +58,20 @@ def test_without_tf32_products_and_convolutions_are_exact(interface):
         assert not torch.backends.cudnn.allow_tf32
         assert max(errors()) < 2e-5
     assert min(errors()) > 1e-4
+
+
+def test_generating_gpu_code_does_not_look_like_a_patch(tmp_path, monkeypatch):
+    """Or the keys would change under a cold start, and a warm one would miss."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x = torch.randn(64, 64, device="cuda", requires_grad=True)
+
+    def start():
+        torch._dynamo.reset()
+        before = cache_counters()
+        with never_stale(began_empty=False) as passed_over:
+            torch.compile(lambda x: (x @ x).softmax(-1).tanh().sum())(x).backward()
+        return {name: count - before[name] for name, count in cache_counters().items()}, passed_over
+
+    start()
+    counts, passed_over = start()
+    assert (counts["autograd_hit"], counts["graph_miss"], passed_over, patches()) == (1, 0, set(), set())
