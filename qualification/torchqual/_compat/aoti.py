@@ -2,7 +2,7 @@
 
 import contextvars
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -17,7 +17,7 @@ from torchqual._compat.tensors import pytree, storage_key
 Call = Callable[..., Any]
 
 
-def compile_package(program: Any, path: Path, options: dict[str, Any]) -> None:
+def compile_package(program: Any, path: Path, options: Mapping[str, object]) -> None:
     require(Feature.PACKAGES)
     torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(options))
 
@@ -183,7 +183,7 @@ def compiler_probed_meanwhile() -> Iterator[None]:
             yield
 
 
-def compile_without_constants(program: Any, path: Path, options: dict[str, Any]) -> dict[str, torch.Tensor]:
+def compile_without_constants(program: Any, path: Path, options: Mapping[str, object]) -> dict[str, torch.Tensor]:
     """Write a package that holds no constants, and return by name those that it must be given."""
     require(Feature.BUCKETS)
     from torch._inductor.package import package_aoti
@@ -194,7 +194,7 @@ def compile_without_constants(program: Any, path: Path, options: dict[str, Any])
         "aot_inductor.package_constants_on_disk_format": "pickle_weights",
     }
     # torch writes into the metadata, which must not be the global one.
-    settings = {"aot_inductor.metadata": {}} | copy.deepcopy(options) | outside
+    settings = {"aot_inductor.metadata": {}} | copy.deepcopy(dict(options)) | outside
     files: Any = torch._inductor.aot_compile(
         program.module(check_guards=False), *program.example_inputs, options=settings
     )

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,11 +84,11 @@ class Contract:
                 f"export assumed a condition that a package cannot check, so make the axes in it static: {error}"
             ) from error
 
-    def leaves(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, object]) -> dict[str, Any]:
         """A call's values under the paths of `inputs`."""
         return dict(_leaves(_by_name(self.positional, args, kwargs)))
 
-    def admit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Tensor, TensorSpec]]:
+    def admit(self, args: Sequence[Any], kwargs: Mapping[str, object]) -> list[tuple[Tensor, TensorSpec]]:
         """The call's tensors in the package's order, each with its spec. Raises ContractError for any other call."""
         given = self.leaves(args, kwargs)
         if given.keys() != self.inputs.keys():
@@ -181,14 +181,14 @@ def laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
 
 
-def _by_name(positional: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, object]) -> dict[str, object]:
     named = {positional[i] if i < len(positional) else f"args[{i}]": value for i, value in enumerate(args)}
     if twice := named.keys() & kwargs.keys():
         raise ContractError(f"{', '.join(sorted(twice))} was given both by position and by name")
-    return named | kwargs
+    return {**named, **kwargs}
 
 
-def _leaves(named: dict[str, Any]) -> list[tuple[str, Any]]:
+def _leaves(named: Mapping[str, object]) -> list[tuple[str, Any]]:
     found = []
     for name, value in named.items():
         if isinstance(value, Tensor):  # the common case, kept off pytree's slower path
