@@ -30,6 +30,7 @@ from torchqual.recipes import fp8 as recipe
 from torchqual.recipes.packages.aoti import export_program, package_key
 from torchqual.recipes.packages.shared_weights import WEIGHTS
 from torchqual.record.reference import record_reference
+from torchqual.trial.setup import Setup
 from torchqual.trial.trial import run_trial
 
 ao = pytest.importorskip("torchao.quantization")
@@ -245,14 +246,14 @@ def test_golden_is_the_full_precision_model_in_further_samples_of_the_noise_too(
     full = record_reference(subject)
     reference = record_reference(subject, variant.lossy.step, full)
     assert reference.golden is full.golden
-    trial = run_trial(subject, variant, reference)
-    assert not trial.judgement.findings
+    setup = Setup.here(subject, variant, reference, full)
+    assert not run_trial(setup).judgement.findings
 
     def noise(recorded):
         (eager,), (golden,) = (each.calls[0].outputs.tensors().values() for each in (recorded.eager, recorded.golden))
         return distance(eager, golden)
 
-    drawn = next(trial.candidate.noise_draws(subject.side().calls()))
+    drawn = setup.eager.noise(subject.side().calls(), subject.route, (), frozenset())[0]
     assert noise(drawn) == pytest.approx(noise(reference), rel=0.3)
     assert noise(drawn) > 5 * noise(full)
 

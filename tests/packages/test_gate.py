@@ -68,6 +68,7 @@ def test_it_swaps_and_frees_the_weights_though_a_mask_holds_minus_infinity(gate,
     assert [ref() for ref in weights] == [None, None]
     assert next(model.parameters()).dtype == torch.float32
     torch.testing.assert_close(model(*INPUTS[1]), service_model()(*INPUTS[1]))
+    torch.testing.assert_close(model.forward.state(), {"seen": 1 + INPUTS[1][0].sum(0)})  # and none of the worker's
     assert str(result.package) in caplog.text
     assert startup_gate(model, INPUTS).package == result.package
 
@@ -177,20 +178,6 @@ def test_a_lossy_step_with_buckets_is_swapped_in_with_one_copy_in_the_worker(gat
 def test_a_lossy_step_beyond_its_budget_is_not_built(gate):
     result = gate(pipeline(), [INPUTS[1][0]], recipe=lossy_buckets(Bounds(relative_rms=1e-4)), target="part", run=piped)
     assert [finding.check for finding in result.findings] == [CheckId.LOSSY_BUDGET]
-
-
-def test_a_model_with_state_is_validated_and_starts_afresh(gate):
-    class Total(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.ones(8))
-
-        def forward(self, x):
-            return self.total.add_(x) * 2
-
-    model, x = Total(), torch.ones(8)
-    gate(model, [x * 0, x], strict=True)
-    assert [model(x)[0].item() for _ in range(2)] == [4, 6]
 
 
 @pytest.mark.parametrize("recipe", [inductor(), fp8(aoti())], ids=["no package", "other hardware"])

@@ -5,7 +5,7 @@ import os
 import torch
 from torch import nn
 
-WEIGHT_BYTES = (64 + 8 + 8) * 4 + 8 * 8
+WEIGHT_BYTES = (64 + 8 + 8 + 8) * 4 + 8 * 8
 MASK = torch.tensor([0.0] * 6 + [-torch.inf] * 2)
 INPUTS = [(torch.full((2, 8), 0.5), MASK), (torch.linspace(-1, 1, 16).view(2, 8), MASK.flip(0))]
 
@@ -17,6 +17,7 @@ def service_model(fault=None):
             self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
             self.second.weight = self.first.weight
             self.register_buffer("order", torch.arange(8).flip(0))
+            self.register_buffer("seen", torch.ones(8))
             self.calls = 0
 
         def forward(self, x, mask):
@@ -24,6 +25,7 @@ def service_model(fault=None):
                 os.abort()
             if fault == "counts":
                 self.calls += 1
+            self.seen += x.sum(0)
             gain = self.calls or 1
             return (self.second(self.first(x))[:, self.order] * gain + mask).softmax(-1)
 
