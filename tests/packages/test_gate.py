@@ -95,6 +95,20 @@ def test_a_pipeline_that_returns_nothing_proves_nothing(gate):
     assert_untouched(model)
 
 
+def test_a_pipeline_that_returns_only_a_status_hides_no_wrong_package(gate):
+    def reports(model, x, mask):
+        model(x, mask)
+        return "sent"
+
+    def stale(model, example):
+        return aoti()(service_model(), example)
+
+    retrained = service_model()
+    retrained.second.bias.data[2] += 1
+    assert kinds(gate(retrained, run=reports, recipe=stale)) == {Kind.VALUES}
+    assert gate(service_model(), run=reports, recipe=stale).backend == "aoti"
+
+
 def test_a_pipeline_is_validated_without_the_weights_that_will_be_freed(gate):
     def reads_a_weight(model, x, mask):
         return model(x, mask) + model.first.weight.sum()  # which is zero, and no error, once it is freed

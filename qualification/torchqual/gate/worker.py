@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.target import locate, modules_of, weights_of
 from torchqual.declare.variant import Example, Store
-from torchqual.findings import Finding, Kind, Status
+from torchqual.findings import CaveatKind, CheckId, Finding, Kind, Status
 from torchqual.gate.copies import Copies, EagerInTurn, SteppedSubject
 from torchqual.gate.job import GateJob, Validated
 from torchqual.gate.swap import Handle, handle_of, swap
@@ -26,9 +27,11 @@ from torchqual.judge.lossy import Stepped, lossy_budget
 from torchqual.recipes.packages.package_build import packages_kept_in
 from torchqual.recipes.packages.shipping import ship
 from torchqual.recipes.stand_ins.weights import release_weights
+from torchqual.record.recording import CallRecord
 from torchqual.record.reference import record_reference
+from torchqual.trial.probe import Prober, RefusedError, why_no_further_inputs
 from torchqual.trial.setup import Setup
-from torchqual.trial.trial import run_trial
+from torchqual.trial.trial import Trial, run_trial
 
 
 def validate(folder: Path) -> Validated:
@@ -47,6 +50,10 @@ def _validate(job: GateJob, copies: Copies) -> Validated:
     subject, swapping = Subject(_declaration_of(job, copies), job.device), Swapping(job, copies)
     variant = replace(job.recipe, build=swapping.build)
     reference = exact = record_reference(subject)
+    if not any(_returns_a_value(call) or call.written for call in exact.eager.calls):
+        # The judge would be content with the model's buffers, but a service lives on the results.
+        text = "no call returns anything to compare; return the result from `run`"
+        return Validated(findings=[Finding(CheckId.ERROR, Kind.NOTHING_COMPARED, text, status=Status.INCOMPLETE)])
     cost = Judgement()
     if lossy := variant.lossy:
         variant = replace(variant, lossy=replace(lossy, step=_within_target(lossy.step, job.target)))
@@ -57,13 +64,30 @@ def _validate(job: GateJob, copies: Copies) -> Validated:
             return Validated(findings=cost.findings)
     setup = Setup.here(subject, variant, reference, exact)
     setup.eager = EagerInTurn(setup.subject, variant.step, copies)
-    judgement = run_trial(setup).judgement
+    trial = run_trial(setup)
+    judgement = trial.judgement
     judgement.add(cost.caveats)
+    if not judgement.findings:
+        judgement.add(_hidden_by_the_pipeline(trial))
     if not judgement.findings:
         for path, built in Store(setup.store).shipments().items():
             ship(built, path)
     # A random model is built a second time, only to compare values. The first package is the one that ships.
     return swapping.built[0]._replace(findings=judgement.findings, caveats=judgement.caveats)
+
+
+def _returns_a_value(call: CallRecord) -> bool:
+    return any(isinstance(leaf, torch.Tensor | int | str | bytes) for leaf in call.outputs.values())
+
+
+def _hidden_by_the_pipeline(trial: Trial) -> Iterator[Finding]:
+    """A `run` that returns only a label or a status says little about the target, whose own result is then judged."""
+    discrete = any(caveat.kind is CaveatKind.DISCRETE_OUTPUTS for caveat in trial.judgement.caveats)
+    if discrete and not why_no_further_inputs(trial.setup.reference):
+        example, prober = trial.started.example, Prober.at_target(trial.setup, trial.started)
+        with suppress(RefusedError):
+            if finding := prober.probe("the target's first call", (example.args, example.kwargs)):
+                yield finding
 
 
 def _declaration_of(job: GateJob, copies: Copies) -> type[Declaration]:
