@@ -1,27 +1,38 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+NEWEST_TORCH ?= torch==2.14.1
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWEST := $(VENV)/newest
 
-.PHONY: qualify test test-all lint
+.PHONY: qualify test test-newest lint
 
 qualify: $(VENV)/.installed
 	$(BIN)/pytest $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest tests -n auto --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/pytest tests -n auto --dist loadgroup $(ARGS)
 
-test-all: $(VENV)/.installed
-	$(BIN)/pytest tests -n auto --dist loadfile $(ARGS)
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/python -m pytest tests -m internals $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --requirement requirements-dev.txt --editable ".[suite]"
 	@# pip would do this on one core. Some packages hold files for another Python, which need not compile.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	touch $@
+
+# It holds only torch and what that needs, and borrows the rest from the first environment.
+$(NEWEST)/.installed: $(VENV)/.installed
+	$(PYTHON) -m venv --without-pip $(NEWEST)
+	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+		> "$$($(NEWEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile "$(NEWEST_TORCH)"
 	touch $@

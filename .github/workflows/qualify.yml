@@ -31,7 +31,7 @@ jobs:
           cache: pip
           cache-dependency-path: requirements-dev.txt
       - run: .ci/run
-      # Whoever can read the repository can download this. The rest of the folder can hold weights and inputs.
+      # Whoever can read the repository can download this. Weights and inputs stay in .torchqual.
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
@@ -39,7 +39,6 @@ jobs:
           path: |
             reports/latest/qualification.html
             reports/latest/qualification.json
-            reports/latest/**/*.log
 
   gpu:
     # Skips a fork's request that leaves this file alone. It is no protection: see the top of the file.
@@ -64,7 +63,7 @@ jobs:
           mkdir -p "$cache" && chmod 700 "$cache"
           .venv/bin/pytest --qualify-device=cuda --qualify-cache="$cache" -m "$CHECKS" \
             --qualify-baseline=reports/gpu/qualification.json
-      # Whoever can read the repository can download this. The rest of the folder can hold weights and inputs.
+      # Whoever can read the repository can download this. Weights and inputs stay in .torchqual.
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
@@ -72,7 +71,6 @@ jobs:
           path: |
             reports/latest/qualification.html
             reports/latest/qualification.json
-            reports/latest/**/*.log
 
   # Require this job for merges: GitHub counts a skipped job as passed, and this one does not.
   gate:

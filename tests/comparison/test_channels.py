@@ -145,3 +145,11 @@ def test_the_gradient_of_a_small_channel_is_judged_at_its_scale():
     kind = declare(lambda: Head(16, 8).bfloat16(), lambda: [torch.randn(50, 16).bfloat16()], gradients=True)
     assert not judged(kind, traced).findings
     assert {each.check for each in judged(kind, planted(fault)).findings} == {"gradients"}
+
+
+@pytest.mark.parametrize("lost", [True, False])
+def test_without_golden_long_channels_of_one_distribution_are_no_multiples_of_each_other(lost):
+    logits = torch.randn(2, 20_000, 8, generator=torch.Generator().manual_seed(0))
+    pixels = torch.tensor([640.0] * 4 + [1.0] * 4)
+    candidate = (logits.sigmoid() * pixels * torch.tensor([1.0] * 4 + [not lost] * 4)).bfloat16()
+    assert compare(candidate, logits.bfloat16().sigmoid() * pixels.bfloat16()).passed != lost

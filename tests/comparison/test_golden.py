@@ -12,6 +12,7 @@ from torchqual.comparison.precision import FLOAT32
 from torchqual.declare.subject import Subject
 from torchqual.findings import Basis, Kind
 from torchqual.record.reference import record_reference
+from torchqual.trial.setup import Setup
 from torchqual.trial.trial import run_trial
 
 
@@ -141,7 +142,7 @@ WIDE = Subject(declare(wide, lambda: [torch.randn(256, 64)]), CPU)
 
 
 def trial(step, build, reference):
-    return run_trial(WIDE, Variant(build, lossy=Lossy(step, Bounds(relative_rms=0.1))), reference).judgement
+    return run_trial(Setup.here(WIDE, Variant(build, lossy=Lossy(step, Bounds(relative_rms=0.1))), reference)).judgement
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # of torch.ao
@@ -173,6 +174,6 @@ def test_quantised_weights_keep_the_tight_limits(step):
 
 def test_a_model_that_comes_quantised_is_recognised_too():
     subject = dataclasses.replace(
-        WIDE, kind=declare(lambda: ACTIVATIONS["torchao"](wide()), lambda: [rows(8).float().repeat(1, 4)])
+        WIDE, declared=declare(lambda: ACTIVATIONS["torchao"](wide()), lambda: [rows(8).float().repeat(1, 4)])
     )
     assert record_reference(subject).precision.ceiling > FLOAT32.ceiling

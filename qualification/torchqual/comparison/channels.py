@@ -94,7 +94,7 @@ def direct_limits(measured: Measurement, precision: Precision, dtype: torch.dtyp
         # The difference of two large numbers has only a few bits.
         judged = small & positive & (last_bits[axis].max > 0)
         if elements > 1:
-            judged &= _varies_by_itself(size, lowest, dtype)
+            judged &= _varies_by_itself(_corner(measured.reader.tensors[1], axis), size, lowest, dtype)
         together = bool(positive[small].all()) and int(small.sum()) * elements >= LEAST_ELEMENTS
         if elements >= LEAST_ELEMENTS or together:
             allowed = share * size.mean + least
@@ -136,11 +136,23 @@ def _below_a_gap(sizes: Tensor) -> Tensor:
     return (sizes > 0) & (sizes <= (under_gaps[-1] if len(under_gaps) else 0.0))
 
 
-def _varies_by_itself(size: Profile, lowest: Tensor, dtype: torch.dtype) -> Tensor:
+def _corner(eager: Tensor, axis: int) -> Tensor:
+    """The first few elements of each channel, as rows."""
+    corner, room = eager.movedim(axis, 0), LEAST_ELEMENTS
+    for other in range(1, corner.ndim):
+        corner = corner.narrow(other, 0, min(corner.shape[other], room))
+        room = max(room // corner.shape[other], 1)
+    return corner.reshape(len(corner), -1).cpu().double()
+
+
+def _varies_by_itself(corner: Tensor, size: Profile, lowest: Tensor, dtype: torch.dtype) -> Tensor:
     """A constant, or a multiple of the largest channel, has a single factor of its own, which may have cancelled."""
     top, tolerance = int(size.mean.argmax()), 2 * torch.finfo(dtype).eps + 1e-5
     peak = size.max / size.mean
-    return (lowest < size.max) & ~peak.isclose(peak[top], rtol=tolerance, atol=0)
+    # Long channels of one distribution have the same peak too, but not the same elements.
+    shapes = corner / size.mean[:, None]
+    alike = peak.isclose(peak[top], rtol=tolerance, atol=0) & shapes.isclose(shapes[top], rtol=2 * tolerance).all(1)
+    return (lowest < size.max) & ~alike
 
 
 def _least_error(measured: Measurement, precision: Precision, dtype: torch.dtype) -> float:
