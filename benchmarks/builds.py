@@ -28,7 +28,7 @@ import torch
 from torchqual._util.process import run_module
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Side, Subject
-from torchqual.execute.environment import resolve_device
+from torchqual.plugin.environment import resolve_device
 from torchqual.recipes.tuning.autotune import SWITCH
 from torchqual.record.calling import call_with_gradients
 from torchqual.trial.candidate import Candidate

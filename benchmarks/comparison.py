@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchqual import compare
 from torchqual._util.devices import synchronize
-from torchqual.execute.environment import resolve_device
+from torchqual.plugin.environment import resolve_device
 
 
 def video(frames: int, device: torch.device) -> list[Tensor]:

@@ -21,7 +21,7 @@ from torchqual import Variant, aoti, inductor
 from torchqual._util.devices import frozen_heap
 from torchqual.declare.declaration import Declaration, check_declaration
 from torchqual.declare.subject import Subject
-from torchqual.execute.environment import resolve_device
+from torchqual.plugin.environment import resolve_device
 
 Case = tuple[str, type[Declaration], Variant]
 SUITE = ("matting", "video_vae", "video_transformer", "regions", "decision")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from filelock import FileLock, Timeout
-from projects import UNTIMED, qualify, write
+from projects import UNTIMED, qualify_afresh, write
 
 from torchqual.trial.timing import timing_in_turns
 
@@ -59,7 +59,7 @@ def ran(tmp_path_factory):
     write(folder, SUITE)
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "users-cache")}
     options = ["--benchmark-json=times.json", "--qualify-cache=gate", "-k", "not ((Changing or Training) and latency)"]
-    return qualify(folder, *options, env=environment, children=True)
+    return qualify_afresh(folder, *options, env=environment)
 
 
 def test_inductor_restarts_from_its_cache_wherever_that_is_carried(ran):
@@ -75,7 +75,7 @@ def test_the_compiled_fixture_loads_what_the_child_built(ran):
 
 
 def test_a_timed_run_warms_the_merge_gates_cache(ran):
-    gate = qualify(ran.folder.parent, *UNTIMED, "--qualify-cache=gate", "-k", "Steady", report="gated")
+    gate = qualify_afresh(ran.folder.parent, *UNTIMED, "--qualify-cache=gate", "-k", "Steady", report="gated")
     assert (gate.result("steady").build.graph_hit, gate.result("steady").build.graph_miss) == (1, 0)
 
 

@@ -14,8 +14,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.testing import assert_close
 
 from torchqual import Example, regions
-from torchqual._compat.dynamo import watch_fallbacks
 from torchqual.recipes.regions import RecompileLimitError, RegionHandle
+from torchqual.record.evidence import Watch
 
 
 class Switched(Block):
@@ -117,12 +117,12 @@ def test_past_the_limit_a_call_and_its_recomputation_run_eagerly(caplog):
     def loss(model):
         return sum(model(x).square().sum() for x in (sample(3), sample(2, 3), sample(5)))
 
-    model, eager, heard = Stack(), Stack(), []
+    model, eager = Stack(), Stack()
     handle = regions("blocks", backend="aot_eager", recompile_limit=1, on_limit="eager").install(model)
-    with watch_fallbacks(heard.append):
+    with Watch().active() as watch:
         assert_close(gradients(model, loss(model)), gradients(eager, loss(eager)))
     assert [handle.diagnostics.count("fallback", phase=phase) for phase in ("forward", "recompute")] == [2, 2]
-    assert len(heard) == 2, "the suite must hear of a partial fallback"
+    assert len(watch.current.fallbacks) == 2, "the suite must hear of a partial fallback"
     assert [record.levelno for record in caplog.records if record.name == "torchqual.regions"] == [logging.WARNING]
 
 

@@ -91,7 +91,7 @@ def test_every_picture_loads_and_the_worst_place_is_marked(page):
 def test_the_keyboard_reaches_and_folds_a_result(page):
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
-    assert page.url.endswith("#result-1")
+    page.wait_for_url("**#result-1", timeout=10_000)
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     assert not page.locator("#result-1 h3").first.is_visible()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from projects import UNTIMED, qualify, write
 
-from torchqual.execute.environment import describe_environment
+from torchqual.plugin.environment import describe_environment
 
 SUITE = """
 class AnyName(Net):

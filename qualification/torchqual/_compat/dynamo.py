@@ -96,7 +96,6 @@ def watch_fallbacks(heard: Callable[[str], None]) -> Iterator[None]:
     with (
         listen(frames, logging.WARNING, "hit config.", limit),
         listen(frames, logging.WARNING, "WON'T CONVERT", suppressed),
-        listen("torchqual.regions", logging.INFO, "runs eagerly", heard),
     ):
         yield
 

@@ -76,6 +76,10 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch", "Tensor._version UntypedStorage._cdata"),
         Need("torch._decomp", "decomposition_table"),
         Need("torch.nn.modules.conv", "_ConvNd"),
+        Need(
+            "torch.nn.modules.module",
+            words=("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),
+        ),
         Need("torch._ops", "OpOverload OpOverloadPacket", ("_schema",)),
         Need("torch.utils._python_dispatch", "TorchDispatchMode"),
     ),

@@ -1,6 +1,6 @@
 """Tensors, operators and trees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torchqual._compat.probe import Feature, require
 
 __all__ = ["TorchDispatchMode", "pytree"]
 Call = Callable[..., Any]
+CHILDREN, FORWARD_HOOKS = "_modules", ("_forward_hooks", "_forward_pre_hooks")
+"""Attributes of a module."""
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -35,6 +37,18 @@ def decomposition(operator: Any) -> Call | None:
 def is_convolution(module: torch.nn.Module) -> bool:
     require(Feature.TENSORS)
     return isinstance(module, torch.nn.modules.conv._ConvNd)
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """The table itself, which can be changed without the module's `__setattr__`."""
+    require(Feature.TENSORS)
+    return module._modules
+
+
+def weight_tables(module: torch.nn.Module) -> tuple[MutableMapping[str, Any], ...]:
+    """Every table in which the module itself may hold a tensor."""
+    require(Feature.TENSORS)
+    return module._parameters, module._buffers, vars(module)
 
 
 def storage_key(tensor: torch.Tensor) -> int:

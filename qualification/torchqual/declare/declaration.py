@@ -112,5 +112,5 @@ def misspelt_members(declared: type[Declaration]) -> Iterator[tuple[str, str]]:
                 continue
             for member in difflib.get_close_matches(name.lower(), _MEMBER_TYPES, cutoff=0.8):
                 # A constant such as BOUNDS may be meant for the variants beside it.
-                if member not in vars(owner) and isinstance(value, _MEMBER_TYPES[member]) and not name.isupper():
+                if vars(owner).get(member) is None and isinstance(value, _MEMBER_TYPES[member]) and not name.isupper():
                     yield name, member

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from torchqual._compat.tensors import children_of
 from torchqual._util.errors import DeclarationError
 
 Call = Callable[..., Any]
@@ -78,7 +79,9 @@ def stand_in(model: Any, target: str, replace: Callable[[Call], Call]) -> Any:
         parents.append(last)
     for name in parents:
         child = shallow_copy(getattr(node, name))
-        (node._modules if name in getattr(node, "_modules", ()) else vars(node))[name] = child
+        is_submodule = isinstance(node, nn.Module) and name in children_of(node)
+        table = children_of(node) if is_submodule else vars(node)
+        table[name] = child
         node = child
     owner, name = locate(twin, target)
     vars(owner)[name] = replace(getattr(owner, name))

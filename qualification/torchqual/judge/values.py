@@ -55,6 +55,8 @@ def _blank_outputs(sides: Sides) -> Iterator[Remark]:
         if blank:
             text = "every output is empty or not finite on every call; add an input that gives results"
         yield Finding(CheckId.ERROR, Kind.NOTHING_COMPARED, text, status=Status.INCOMPLETE)
+    elif not has_values and not blank and not any(call.gradients or call.written for call in calls):
+        yield Caveat(CaveatKind.BLANK_OUTPUT, "no call returns anything, so only the model's state was compared")
     elif blank:
         text = f"{listed(blank)}: empty or not finite on every call, so no value of it was compared"
         yield Caveat(CaveatKind.BLANK_OUTPUT, text)

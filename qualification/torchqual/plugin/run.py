@@ -13,7 +13,6 @@ from torchqual._util.files import private_folder, write_pickle
 from torchqual._util.turns import device_lock, kernels_were_timed, sharing_device, turn
 from torchqual.declare.declaration import check_declaration
 from torchqual.declare.subject import Side
-from torchqual.execute.environment import child_environment, describe_environment, resolve_device
 from torchqual.execute.executors import ChildExecutor, Executor
 from torchqual.execute.job import Folders
 from torchqual.execute.result import PhaseResult
@@ -23,6 +22,7 @@ from torchqual.findings import Finding, Phase
 from torchqual.findings.ids import QUIET_CHECKS, TIMING_CHECKS
 from torchqual.plugin import collect
 from torchqual.plugin.checklist import CHECKLIST
+from torchqual.plugin.environment import child_environment, describe_environment, resolve_device
 from torchqual.plugin.plan import PLAN, Entry, Plan
 from torchqual.plugin.progress import Progress
 from torchqual.plugin.settings import COLLECTED, SETTINGS, Settings

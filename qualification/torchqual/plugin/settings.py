@@ -92,7 +92,7 @@ class Settings:
         report = _folder("--qualify-report", here, option.qualify_report) or here / DEFAULT_REPORT
         baseline = None if option.qualify_baseline is None else _baseline(here / option.qualify_baseline, report)
         if option.qualify_device is not None and not worker:
-            from torchqual.execute.environment import resolve_device
+            from torchqual.plugin.environment import resolve_device
 
             try:
                 resolve_device(option.qualify_device)

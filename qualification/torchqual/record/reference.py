@@ -90,11 +90,11 @@ class Reference:
 
     @functools.cached_property
     def drifts(self) -> bool:
-        """Whether a repeat does anything else than the first call. If not, only eager has to make them."""
+        """Whether a repeat does anything else than the first call. If not, golden need not make them."""
         return not all(call.as_at_first for call in self.eager.repeats)
 
     @property
-    def plan_for_others(self) -> list[int]:
+    def plan_for_golden(self) -> list[int]:
         return self.eager.plan if self.drifts else []
 
     def counterpart(self, recording: Recording | None, call: CallRecord) -> CallRecord | None:
@@ -171,7 +171,7 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     calls = side.calls()
     identity.require(Identity.of(side, calls), "on two calls")
     with Watch().active() if compiler_imported() else nullcontext(Watch()) as watch:
-        second = observe(side, calls, plan=reference.plan_for_others, watch=watch)
+        second = observe(side, calls, plan=(), watch=watch)
     reference.ran_compiled = compiled or any(call.evidence.entries.total() for call in second.calls)
     _note_repeatability(subject, reference, second)
     if reference.target_is_random and not (reference.stateful or reference.unrepeatable):
@@ -255,7 +255,7 @@ def _add_golden(
 
     def run(_: Any) -> Recording:
         side = sides.pop()
-        return observe(side, calls(side), plan=reference.plan_for_others)
+        return observe(side, calls(side), plan=reference.plan_for_golden)
 
     reference.golden, note = run_golden(
         model, run, subject.declared.target, boundary, dtype, subject.device, piped=subject.piped

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from torchqual._compat.dynamo import watch_dynamo_graphs, watch_fallbacks
 from torchqual.declare.runtime import Observer, Runtime
 from torchqual.findings import Caveat, CaveatKind, Remark
+from torchqual.recipes.regions.graphs import Graphs, NoGraph
 
 
 class DynamoRuntime(Runtime):
@@ -14,7 +16,14 @@ class DynamoRuntime(Runtime):
 
     @contextmanager
     def watching(self, observer: Observer) -> Iterator[None]:
+        report = Graphs.report_fallback
+
+        def region_fell_back(graphs: Graphs, region: str, reason: NoGraph) -> None:
+            observer.fell_back(f"{region} runs eagerly: {reason}")
+            report(graphs, region, reason)
+
         with (
+            patch.object(Graphs, "report_fallback", region_fell_back),
             watch_dynamo_graphs(functools.partial(observer.counted, self.name), observer.compiled),
             watch_fallbacks(observer.fell_back),
         ):

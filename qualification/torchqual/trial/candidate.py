@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchqual._compat.inductor import inductor_settings
+from torchqual._compat.tensors import FORWARD_HOOKS
 from torchqual._util.devices import seed_everything, synchronize
 from torchqual._util.errors import DeclarationError
 from torchqual.declare.subject import Side
@@ -89,6 +90,6 @@ def _as_stand_in(built: Any, model: Any, target: str) -> Any:
     # A bare callable takes the target's place, so that the pipeline still finds the model's other attributes.
     twin = (stand_in if isinstance(built, Package | Dispatcher) else lending_stand_in)(model, target, lambda _: built)
     if target == "forward":  # it stands for the whole call, so the model's hooks are its business
-        twin._forward_hooks.clear()
-        twin._forward_pre_hooks.clear()
+        for hooks in FORWARD_HOOKS:
+            vars(twin)[hooks].clear()
     return twin

@@ -25,7 +25,7 @@ from torchqual._compat.aoti import compile_package, forget_traced_graphs, nodes_
 from torchqual._compat.caches import library_of, overriding_libraries, tensor_libraries
 from torchqual._compat.inductor import inductor_fingerprint
 from torchqual._compat.settings import read_settings
-from torchqual._compat.tensors import pytree
+from torchqual._compat.tensors import children_of, pytree
 from torchqual._util.devices import triton_version
 from torchqual._util.errors import PackageError
 from torchqual._util.hashing import hash_file, hash_text, hash_tree
@@ -95,7 +95,7 @@ def bucketed(model: Any, target: str, handle: Dispatcher) -> Any:
     (original, name), (owner, _) = locate(as_model(model, target), target), locate(twin, target)
     if name != "forward" or not isinstance(original, nn.Module):
         return twin  # the owner's other methods still need them
-    owner._modules.update(hollow_copy(original)._modules)
+    children_of(owner).update(children_of(hollow_copy(original)))
     release_weights(owner)
     # A pipeline may have left something behind that points back at the original, as diffusers' hook registry does.
     for key, value in list(vars(owner).items()):

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import torch
 
+from torchqual._compat.tensors import CHILDREN, FORWARD_HOOKS
 from torchqual.declare.target import Call, as_model, locate, stand_in
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 ABSENT = object()
 
 
@@ -29,9 +29,9 @@ def lending_stand_in(model: Any, target: str, replace: Callable[[Call], Call]) -
     for step in target.split("."):
         if original is owner:
             break
-        loans.append(Loan(original, node, frozenset({step, "_modules", *HOOKS})))
+        loans.append(Loan(original, node, frozenset({step, CHILDREN, *FORWARD_HOOKS})))
         original, node = getattr(original, step), getattr(node, step)
-    loans.append(Loan(original, node, frozenset({name, *HOOKS})))
+    loans.append(Loan(original, node, frozenset({name, *FORWARD_HOOKS})))
     vars(node)[name] = LendingCall(getattr(owner, name), replace, loans)
     return twin
 

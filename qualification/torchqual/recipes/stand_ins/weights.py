@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchqual._compat.tensors import children_of, weight_tables
 from torchqual.declare.target import shallow_copy
 
 
@@ -18,7 +19,7 @@ def release_weights(root: nn.Module, keep: Iterable[str] = ()) -> int:
     slots = [
         (holder, name, f"{prefix}.{name}.".lstrip("."), tensor)
         for prefix, module in root.named_modules(remove_duplicate=False)
-        for holder in (module._parameters, module._buffers, vars(module))
+        for holder in weight_tables(module)
         for name, tensor in holder.items()
         if isinstance(tensor, Tensor)
     ]
@@ -36,7 +37,9 @@ def hollow_copy(root: nn.Module) -> nn.Module:
 
     def copy(module: nn.Module) -> nn.Module:
         twin = shallow_copy(module)
-        twin._modules.update({name: copy(child) for name, child in module._modules.items() if child is not None})
+        children_of(twin).update(
+            {name: copy(child) for name, child in children_of(module).items() if child is not None}
+        )
         return twin
 
     twin = copy(root)
