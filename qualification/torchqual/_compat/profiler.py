@@ -21,3 +21,12 @@ def operator_spans(profile: Any) -> list[tuple[str, int, int]]:
 def is_compiler_span(name: str) -> bool:
     """Whether a profiler event is the compiler at work, whose operators run on fake tensors."""
     return name.endswith("(dynamo_timed)")
+
+
+def is_backward_span(name: str) -> bool:
+    """Whether a profiler event is one node of a backward pass."""
+    return name.startswith("autograd::engine::evaluate_function")
+
+
+def is_compiled_backward_span(name: str) -> bool:
+    return name == "CompiledFunctionBackward"

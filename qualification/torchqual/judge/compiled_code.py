@@ -69,8 +69,8 @@ def _operators(sides: Sides) -> Iterator[Remark]:
         text = f"compiled code ran, but so did all {theirs.counts.total()} of the eager model's operators"
         yield Finding(ID, Kind.NOT_COMPILED, text)
         return
-    # The pipeline around the target is eager on both sides. A backward pass runs outside it, and is compiled too.
-    whole = theirs.counts.total() if sides.training else theirs.in_target
+    # The pipeline around the target is eager on both sides.
+    whole = theirs.in_target
     left = min(whole - (theirs.counts.total() - ours.counts.total()), whole)
     if left > BARELY * whole:
         yield Caveat(CaveatKind.BARELY_COMPILED, f"{left} of eager's {whole} operators still run eagerly")

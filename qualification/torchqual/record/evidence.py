@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchqual._compat.dynamo import compiled_entry, is_compiled_function
-from torchqual._compat.profiler import is_compiler_span, operator_spans
+from torchqual._compat.profiler import is_backward_span, is_compiled_backward_span, is_compiler_span, operator_spans
 from torchqual._util.devices import random_position
 from torchqual.declare.target import Call, intercept, locate, modules_of
 from torchqual.record.recording import CallEvidence, Operators
@@ -110,9 +110,10 @@ class Watch:
         covered = target_ends = 0
         for name, start, end in sorted(operator_spans(profile), key=lambda span: (span[1], -span[2])):
             operator = name.startswith("aten::")
-            if name == TARGET_SPAN:
+            compiled = name == COMPILED_SPAN or is_compiler_span(name) or is_compiled_backward_span(name)
+            if name == TARGET_SPAN or is_backward_span(name):
                 target_ends = max(target_ends, end)
-            elif start >= covered and (operator or name == COMPILED_SPAN or is_compiler_span(name)):
+            elif start >= covered and (operator or compiled):
                 covered = end
                 if operator and name.removeprefix("aten::") not in HOUSEKEEPING:
                     operators.counts[name] += 1

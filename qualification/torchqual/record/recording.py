@@ -31,6 +31,7 @@ class Operators:
 
     counts: Counter[str] = field(default_factory=Counter)
     in_target: int = 0
+    """How many of them the target ran, or a backward pass."""
 
 
 class Alias(NamedTuple):
