@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 from torch import nn
-from trials import Net, declare, first, judged, kinds, planted, traced
+from trials import Net, declare, first, judged, kinds, planted, traced, trial
 
 from torchqual import Bounds, Variant, aoti, inductor
 
@@ -212,6 +212,20 @@ def test_an_unrepeatable_eager_is_incomplete_but_its_structure_is_checked():
     assert not found.failures
     assert first(found, "check", "kind", "status") == ("error", "unrepeatable", "incomplete")
     assert ("structure", "dtype") in kinds(judged(declared, planted(lambda f, x: f(x).double())))
+
+
+def test_only_state_and_not_chance_makes_golden_repeat_the_calls():
+    class Drifting(Unseeded):
+        calls = 0
+
+        @torch.compiler.disable
+        def noise(self, x):
+            self.calls += 1
+            return super().noise(x) + 10 * self.calls
+
+    chance, state = (trial(declare(lambda cls=cls: cls(1e-6)), traced) for cls in (Unseeded, Drifting))
+    assert (chance.judgement.findings, state.judgement.findings) == ([], [])
+    assert (chance.setup.reference.golden.plan, state.setup.reference.golden.plan) == ([], [1, 2])
 
 
 def test_a_small_spread_between_runs_counts_as_noise():

@@ -24,6 +24,7 @@ from torchqual.declare.target import Arguments, weights_of
 from torchqual.findings import Kind
 from torchqual.record.bits import same_leaves
 from torchqual.record.draws import Draws, record_draws
+from torchqual.record.drift import differs_only_by_chance
 from torchqual.record.evidence import Watch, holds_compiled_module
 from torchqual.record.golden import Boundary, run_golden, working_dtype, working_precision
 from torchqual.record.observe import ModelError, observe
@@ -71,6 +72,8 @@ class Reference:
     unrepeatable: str | None = None
     stateful: bool = False
     """Whether a call's outputs, even after `reset`, depend on the calls before it."""
+    drifts: bool = False
+    """Whether a repeat does anything else than the first call. If not, it is judged against the first."""
     has_reset: bool = False
     draws: Draws | None = None
     """Eager under many seeds, where the target draws random numbers."""
@@ -87,11 +90,6 @@ class Reference:
     @property
     def target_is_random(self) -> bool:
         return any(call.evidence.target_drew for call in self.eager.calls)
-
-    @functools.cached_property
-    def drifts(self) -> bool:
-        """Whether a repeat does anything else than the first call. If not, golden need not make them."""
-        return not all(call.as_at_first for call in self.eager.repeats)
 
     @property
     def plan_for_golden(self) -> list[int]:
@@ -234,6 +232,7 @@ def _eager(
     if (boundary.autocast or dtype).itemsize >= 4 and quantises_activations(side):
         precision = for_quantised_activations(precision)
     reference = Reference(recording, None, precision, boundary.autocast)
+    reference.drifts = not all(call.as_at_first for call in recording.repeats)
     reference.has_reset = side.subject.declared.reset is not Declaration.reset
     return reference, boundary, dtype
 
@@ -283,3 +282,7 @@ def _note_repeatability(subject: Subject, reference: Reference, second: Recordin
     reference.stateful = eager.error is not None or any(
         beyond_rounding(call.outputs, eager.calls[call.number - 1].outputs) for call in eager.repeats
     )
+    if reference.drifts and reference.second and not reference.stateful and differs_only_by_chance(eager, second):
+        reference.drifts = False
+        for call in eager.repeats:
+            call.gradients.clear()  # each set is as large as the model
