@@ -70,6 +70,16 @@ def test_a_shape_that_depends_on_the_draw_raises_no_alarm():
     assert not judged(declare(lambda: kept, lambda: [torch.randn(64, 16)]), shipping(kept)).findings
 
 
+def test_a_gradient_that_is_random_in_only_a_few_rows_raises_no_alarm():
+    def build(model, example):
+        return shipping(model)(model, example)
+
+    def model():
+        return nn.Sequential(nn.Embedding(3000, 16), nn.Dropout(0.1))
+
+    assert not judged(declare(model, lambda: [torch.tensor([5, 6, 8])], gradients=True), build).findings
+
+
 def test_a_wrong_distribution_of_gradients_fails():
     def dropped(x):
         return nn.functional.dropout(x, 0.25)

@@ -26,7 +26,7 @@ def test_a_sweep_tries_the_ends_and_an_odd_size_and_is_seeded():
     found, sweeping = swept(declared, traced)
     assert (found.findings, found.completed) == ([], {"sweep"})
     assert sweeping.tried[:3] == ["rows=101", "rows=1", "rows=200"]
-    assert len(sweeping.tried) == 6
+    assert (len(sweeping.tried), "rows=128" in sweeping.tried) == (6, True)
     assert swept(declared, traced)[1].tried == sweeping.tried
 
 

@@ -96,3 +96,24 @@ def test_the_last_optimiser_step_is_judged(optimiser, dtype, wrong_rates):
     assert not judged(declared, inductor(backend="aot_eager_decomp_partition")).findings
     for rate in wrong_rates:
         assert kinds(judged(declared, with_rate(rate))) == {("side_effects", "update")}
+
+
+@pytest.mark.parametrize("factor", [1, 0, -1, 2], ids=["right", "no step", "ascent", "doubled"])
+def test_so_is_a_step_that_bfloat16_mostly_rounds_away(factor):
+    def model():
+        layers = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).bfloat16()
+        layers.rate = 2e-5
+        return layers
+
+    def run(self, model, x):
+        self.optimiser = getattr(self, "optimiser", None) or torch.optim.AdamW(model.parameters())
+        self.optimiser.param_groups[0]["lr"] = model.rate
+        model(x).float().square().mean().backward()
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+
+    declared = declare(model, lambda: [torch.randn(32, 64).bfloat16() for _ in range(3)], run=run, gradients=True)
+    otherwise_rounded = inductor(backend="aot_eager_decomp_partition")
+    found = judged(declared, otherwise_rounded if factor == 1 else with_rate(factor * 2e-5))
+    assert kinds(found) == (set() if factor == 1 else {("side_effects", "update")})
+    assert "barely_compiled" not in caveats(found)

@@ -147,9 +147,10 @@ def test_a_weaker_pass_says_so_in_every_view(ran, page):
     assert words == ["state_dict_changed", "other_backend"]
     junit = ElementTree.parse(ran.folder.parent / "junit.xml").iter("property")
     summary = MarkdownIt().render((ran.folder.parent / "summary.md").read_text())
-    for view in (ran.output, page.inner_text("header"), summary, " ".join(each.get("value") for each in junit)):
+    for view in (ran.output, page.inner_text("#result-2"), summary, " ".join(each.get("value") for each in junit)):
         assert all(word in view for word in words)
     report = replace(ran.report, verdict=Verdict.QUALIFIED, results=[result])
+    assert all(word in render(report).partition("</header>")[0] for word in words)
     headlines = [headline(report), headline(replace(report, results=[replace(result, caveats=[])]))]
     result.checks[3].status = Status.DESELECTED
     assert ["may ship" in each for each in (*headlines, headline(report))] == [False, True, False]

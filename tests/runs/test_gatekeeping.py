@@ -104,6 +104,7 @@ def test_strict_admits_no_caveat_about_accuracy(tmp_path):
         {"other_backend"},
     )
     assert (strict.status, strict.verdicts) == (1, {"good": "qualified", "blind": "incomplete"})
+    assert qualify(tmp_path, *UNTIMED, "--qualify-strict", "--qualify-allow=no_golden", report="allowed").status == 0
     assert "no_golden" in lenient.output
     assert "no_golden" in (lenient.folder / "qualification.html").read_text()
 
@@ -236,6 +237,7 @@ def test_no_secret_weight_or_input_reaches_the_reports_folder(tmp_path):
             {"url": "https://me:pw@example.org/x?sig=abc&v=2"},
             {"url": "https://[hidden]@example.org/x?sig=[hidden]&v=2"},
         ),
+        ({"HFTOKEN": "a", "dbpassword2": "b"}, {"HFTOKEN": "[hidden]", "dbpassword2": "[hidden]"}),
         ({"hub": "hf_" + "a" * 30}, {"hub": "[hidden]"}),
         ({"batch_tokens": 2000, "tokenizer": "bert", "monkey": "see"},) * 2,
     ],

@@ -17,10 +17,10 @@ def test_every_action_runs_on_node_24_and_none_uploads_a_cache():
     assert all(int(version) >= FIRST_ON_NODE_24[name] for name, version in used)
 
 
-def test_only_the_report_and_logs_are_uploaded():
+def test_only_the_report_is_uploaded():
     uploads = [step["with"]["path"].split() for step in ACTIONS if "upload-artifact" in step["uses"]]
     names = [{PurePosixPath(path).name for path in paths} for paths in uploads]
-    assert names == [{"qualification.html", "qualification.json", "*.log"}] * 2
+    assert names == [{"qualification.html", "qualification.json"}] * 2
 
 
 def test_the_gpu_job_keeps_its_cache_on_the_runner_and_passes_a_committed_baseline():

@@ -5,6 +5,7 @@ import traceback
 from contextlib import suppress
 
 import pytest
+import torch
 from filelock import FileLock
 
 from torchqual._util.devices import memory_errors, own_random_state, release_memory
@@ -37,16 +38,21 @@ def record_references(task: Task, subject: Subject, pool: Pool | None) -> PhaseR
     except UnsupportedTorchError as error:
         return stopped(Kind.INTERNAL, str(error))
     except Exception as error:
-        raised = f"the eager side raised {error}" if isinstance(error, ModelError) else None
-        text = (
-            f"{raised or f'recording the eager side raised {first_line(error)}'}, so there is nothing to compare with"
-        )
+        raised = f"the eager side raised {error}" if isinstance(error, ModelError) else first_line(error)
+        text = f"{raised}, so there is nothing to compare with"
+        if not task.declared.gradients and _raised_in_backward(error):
+            text += "; set `gradients = True` on a class whose `run` calls `backward`"
         return stopped(Kind.EAGER, text, log=traceback.format_exc(limit=-12))
     except pytest.skip.Exception as error:  # from `model` or `inputs`
         return stopped(Kind.DECLARATION, str(error), Status.SKIPPED)
     finally:
         release_memory()
     return None
+
+
+def _raised_in_backward(error: Exception) -> bool:
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    return any(frame.f_code is torch.autograd.backward.__code__ for frame, _ in frames)
 
 
 def _record(task: Task, subject: Subject, pool: Pool | None, step: Step, full: Reference | None) -> Reference:

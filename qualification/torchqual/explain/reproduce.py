@@ -96,6 +96,7 @@ def _write_script(folder: Path, setup: Setup, calls: list[Arguments], *, package
     script = template.render(
         version=str(torch.__version__),
         packaged=packaged,
+        random=setup.reference.random,
         gradients=subject.declared.gradients,
         tolerance=setup.reference.precision.direct[2],
         compile_kwargs=pprint.pformat(

@@ -32,6 +32,8 @@ def compiled_code_ran(sides: Sides) -> Iterator[Remark]:
         yield Caveat(CaveatKind.NOT_REPEATED, f"{text}; define `reset(self, model)`")
     for call in candidate.every:
         if fault := _not_compiled(call.evidence):
+            if call.repeat and reference.stateful and not reference.has_reset:
+                fault += "; if production clears the model's state between requests, define `reset(self, model)`"
             yield finding_in(call, ID, Kind.NOT_COMPILED, None, fault)
             return
     if not candidate.settled:

@@ -7,29 +7,25 @@ raises fewer than one alarm in a million figures.
 import math
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from torchqual.comparison import Precision
 from torchqual.findings import CheckId, Finding, Kind
-from torchqual.record.draws import Draws, Place
+from torchqual.record.draws import Draws
 
 T_LIMIT, T_LIMIT_OF_AN_ELEMENT = 7.0, 10.0
 SHAPE_TOLERANCE = 0.03
 """For figures without a unit, such as a correlation or the share of zeros."""
 
 
-def is_random(draws: Draws, place: Place) -> bool:
-    drawn = draws.get(place)
-    return drawn is None or not torch.equal(drawn.nan_to_num(), drawn[:1].nan_to_num().expand_as(drawn))
-
-
 def wrong_distributions(candidate: Draws, eager: Draws, precision: Precision) -> Iterator[Finding]:
-    sizes = sorted(_rms(drawn) for place, drawn in eager.items() if place.is_gradient and drawn is not None)
-    for place, theirs in eager.items():
-        ours, check = candidate.get(place), CheckId.GRADIENTS if place.is_gradient else CheckId.ERROR
+    gradients = [drawn.samples for place, drawn in eager.items() if place.is_gradient]
+    sizes = sorted(_rms(samples) for samples in gradients if samples is not None)
+    for place, (theirs, _) in eager.items():
+        check = CheckId.GRADIENTS if place.is_gradient else CheckId.ERROR
         if theirs is None or not theirs.numel() or place not in candidate:
             continue  # the comparison of structure speaks for a tensor that is missing
+        ours = candidate[place].samples
         if ours is None or ours.shape != theirs.shape:
             text = "its shape under other seeds is not eager's"
             yield Finding(CheckId.STRUCTURE, Kind.SHAPE, text, call=place.call, path=place.path)

@@ -32,10 +32,14 @@ def gradients(sides: Sides) -> Iterator[Remark]:
     idle = [path for path in paths if not any(path in call.gradients and call.gradients[path].any() for call in calls)]
     if idle:
         yield Caveat(CaveatKind.ZERO_GRADIENT, f"{listed(idle)}: zero on every call, so a wrong scale would not show")
-    outputs = [each.output for each in sides.measured if each.check is ID]
-    coarse = [each.path for each in outputs if any(limit.basis is Basis.DIRECT for limit in each.limits)]
+    measured = [each for each in sides.measured if each.check is ID]
+    coarse = [each for each in measured if any(limit.basis is Basis.DIRECT for limit in each.output.limits)]
     if coarse and sides.reference.golden:
-        text = f"{listed(dict.fromkeys(coarse))}: eager is too far from golden for rounding, so coarser limits apply"
+        paths, ceiling = dict.fromkeys(each.output.path for each in coarse), sides.reference.precision.ceiling
+        text = (
+            f"{listed(paths, 1)}: first in call {coarse[0].call}, eager's own is over {ceiling:.1%} from golden's, "
+            "so coarser limits apply; in training, fewer or smaller steps keep the two closer"
+        )
         yield Caveat(CaveatKind.NOISY_GRADIENT, text)
 
 

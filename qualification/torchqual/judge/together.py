@@ -64,10 +64,12 @@ def _explained(
         keeps_state = reference.has_reset and not reference.drifts
         return replace(finding, cause=Cause.RESET if keeps_state else Cause.STEADY_STATE)
     first, call = reference.eager.calls[0], reference.eager.calls[finding.call - 1]
-    return replace(finding, cause=_what_differs(first, call, stateful=reference.stateful or bool(call.state)))
+    earlier = reference.eager.calls[: finding.call - 1]
+    stateful = reference.stateful or reference.has_reset or any(each.state or each.updates for each in earlier)
+    return replace(finding, cause=Cause.STATE if stateful else _what_differs(first, call))
 
 
-def _what_differs(first: CallRecord, call: CallRecord, *, stateful: bool) -> Cause:
+def _what_differs(first: CallRecord, call: CallRecord) -> Cause:
     layouts = [(layout, first.layouts[path]) for path, layout in call.layouts.items() if path in first.layouts]
     if call.overlapping and call.overlapping != first.overlapping:
         return Cause.OVERLAP
@@ -77,7 +79,7 @@ def _what_differs(first: CallRecord, call: CallRecord, *, stateful: bool) -> Cau
         return Cause.SCALAR
     if any(one.shape != other.shape for one, other in layouts):
         return Cause.SHAPE
-    return Cause.STATE if stateful else Cause.INPUT
+    return Cause.INPUT
 
 
 def _order(layout: Layout) -> tuple[list[int], bool]:

@@ -16,9 +16,11 @@ from torchqual.record.recording import CallRecord, gradient_path
 
 AGREEMENT = 0.25
 """Of eager's gradient at an element."""
-LEAST_SHARE = 0.01
-"""Of eager's step, which the candidate's may always be off by."""
-NOISE_ROOM, GRADIENT_ROOM = 4.0, 8.0
+LEAST_SHARE, MOST_SHARE = 0.01, 0.5
+"""Of eager's step. The candidate's may always be off by the first, and by more than the second only if eager's is."""
+NOISE_ROOM, LEAST_NOISE_ROOM, GRADIENT_ROOM = 4.0, 1.5, 8.0
+FLIPS = 3
+"""How many 16-bit weights may round the other way, however few there are."""
 
 
 def wrong_updates(sides: Sides) -> Iterator[Finding]:
@@ -54,17 +56,26 @@ def _judge(
         wide = torch.promote_types(after.dtype, torch.float64)
         return (after.to(wide) - before.to(wide))[where]
 
-    weight = (theirs.updates.get(name) or ours.updates[name]).after[where]
-    last_place = torch.finfo(weight.dtype).eps * weight.abs().double()
+    weight = (theirs.updates.get(name) or ours.updates[name]).before[where]
     actual, expected = step(ours), step(theirs)
     finite = expected.isfinite()
-    error = float(((actual - expected).abs() - last_place)[finite].clamp_min(0).sum())
-    size = float(expected[finite].abs().sum())
-    noise = float((expected - step(golden))[finite].abs().sum()) if golden else 0.0
-    allowed = max(NOISE_ROOM * noise, (LEAST_SHARE + GRADIENT_ROOM * disagreement) * size)
+    if not finite.any():
+        return
+    last_place = (torch.finfo(weight.dtype).eps * weight.abs().double())[finite]
+    # In 16 bits a whole step may be one last place, so that is no allowance there.
+    apart = (actual - expected).abs()[finite] - (last_place if weight.itemsize > 2 else 0)
+    error, size = float(apart.clamp_min(0).sum()), float(expected[finite].abs().sum())
+    noise = 0.0
+    if golden:  # its step as eager's dtype would have kept it
+        kept = (weight + step(golden)).to(weight.dtype) - weight.to(expected.dtype)
+        noise = float((expected - kept)[finite].abs().sum())
+    usual = max(NOISE_ROOM * noise, (LEAST_SHARE + GRADIENT_ROOM * disagreement) * size)
+    flip = max(expected[finite].abs().max(), min(actual[finite].abs().max(), last_place.max()))
+    allowed = max(min(usual, MOST_SHARE * size), LEAST_NOISE_ROOM * noise) + (
+        FLIPS * float(flip) if weight.itemsize <= 2 else 0.0
+    )
     if not error <= allowed:
         count = int(finite.count_nonzero())
         figures = f"{error / count:.3g} from eager's step of {size / count:.3g}, allowed {allowed / count:.3g}"
-        yield finding_in(
-            ours, CheckId.SIDE_EFFECTS, Kind.UPDATE, name, f"its step is on average {figures}", numeric=True
-        )
+        text = f"its step is on average {figures}"
+        yield finding_in(ours, CheckId.SIDE_EFFECTS, Kind.UPDATE, name, text, numeric=True)

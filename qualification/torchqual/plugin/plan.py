@@ -48,7 +48,7 @@ class Entry:
             checks,
             known_failure=bool(result.known_failure),
             unreported=[finding for finding in found if finding.failed and finding.check in left_out],
-            disqualifying=[caveat for caveat in result.caveats if settings.strict and caveat.about_accuracy],
+            disqualifying=[caveat for caveat in result.caveats if settings.refuses(caveat)],
         )
         used = [output.used for output in result.compared if output.limits]
         result.margin = 1 - max(used) if used else None

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pytest
 
 from torchqual._util.report_files import DEFAULT_REPORT, is_report_of
-from torchqual.findings import Finding, Status
+from torchqual.findings import Caveat, CaveatKind, Finding, Status
 
 if TYPE_CHECKING:
     from torchqual.report.model import Report
@@ -49,6 +49,14 @@ def add_options(parser: pytest.Parser) -> None:
     add("--qualify-report", metavar="DIR", help="where the HTML and JSON go (default: reports/latest)")
     add("--qualify-baseline", metavar="JSON", help="an earlier report; fail on what has become worse since")
     add("--qualify-strict", action="store_true", help="a caveat about accuracy makes the verdict incomplete")
+    add(
+        "--qualify-allow",
+        metavar="CAVEAT",
+        choices=[kind.value for kind in CaveatKind],
+        action="append",
+        default=[],
+        help="a kind of caveat that --qualify-strict admits",
+    )
     add("--qualify-failures", metavar="DIR", help="where a failure leaves its log and tensors (default: .torchqual)")
     add("--qualify-command", help=argparse.SUPPRESS)  # how to run a file again that will be gone
     add("--qualify-timeout", metavar="SECONDS", type=_seconds, default=3600.0, help="for each build (default: 3600)")
@@ -73,6 +81,7 @@ class Settings:
     failures: Path
     baseline: "Report | None"
     strict: bool
+    allowed: frozenset[str]
     command: str | None
     timeout: float
     jobs: int | None
@@ -84,6 +93,9 @@ class Settings:
     """Scratch space that the run's processes share. It is made only when something is qualified."""
     worker: int | None
     """The number of this pytest-xdist worker."""
+
+    def refuses(self, caveat: Caveat) -> bool:
+        return self.strict and caveat.about_accuracy and caveat.kind not in self.allowed
 
     @classmethod
     def read(cls, config: pytest.Config) -> "Settings":
@@ -103,6 +115,7 @@ class Settings:
             report=report,
             failures=_folder("--qualify-failures", here, option.qualify_failures) or here / ".torchqual",
             strict=option.qualify_strict,
+            allowed=frozenset(option.qualify_allow),
             command=option.qualify_command,
             baseline=baseline,
             timeout=option.qualify_timeout,

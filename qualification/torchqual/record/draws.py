@@ -25,13 +25,25 @@ class Place(NamedTuple):
     is_gradient: bool = False
 
 
-Draws = dict[Place, Tensor | None]
-"""A sample of each tensor, with the seeds on a first axis. None where its shape depends on the seed."""
+class Drawn(NamedTuple):
+    samples: Tensor | None
+    """With the seeds on a first axis. None where the tensor's shape depends on the seed."""
+    varies: bool
+    """Anywhere, also outside the samples, as the few filled rows of an embedding's gradient do."""
+
+
+class _Sample(NamedTuple):
+    shape: torch.Size
+    values: Tensor
+    checksum: tuple[int, int]
+
+
+Draws = dict[Place, Drawn]
 
 
 def record_draws(side: Side, calls: list[Arguments], first_seed: int) -> Draws:
     state = State([side.model], side.declaration.target, training=side.declaration.gradients)
-    samples: dict[Place, list[tuple[torch.Size, Tensor]]] = {}
+    samples: dict[Place, list[_Sample]] = {}
     for seed in range(first_seed, first_seed + SEEDS):
         with blaming_the_model():
             side.reset()
@@ -40,15 +52,16 @@ def record_draws(side: Side, calls: list[Arguments], first_seed: int) -> Draws:
             for place, sample in _draw(side, call, number, state).items():
                 samples.setdefault(place, []).append(sample)
         state.undo_training()
-    return {
-        place: torch.stack([sample for _, sample in drawn])
-        if len(drawn) == SEEDS and len({shape for shape, _ in drawn}) == 1
-        else None
-        for place, drawn in samples.items()
-    }
+    return {place: _together(drawn) for place, drawn in samples.items()}
 
 
-def _draw(side: Side, call: Arguments, number: int, state: State) -> dict[Place, tuple[torch.Size, Tensor]]:
+def _together(drawn: list[_Sample]) -> Drawn:
+    if len(drawn) < SEEDS or len({each.shape for each in drawn}) > 1:
+        return Drawn(None, varies=True)
+    return Drawn(torch.stack([each.values for each in drawn]), len({each.checksum for each in drawn}) > 1)
+
+
+def _draw(side: Side, call: Arguments, number: int, state: State) -> dict[Place, _Sample]:
     drawn, record = {}, CallRecord()
     leaves = {path: each for path, each in name_arguments(call).tensors().items() if each.is_leaf} | state.parameters()
 
@@ -69,11 +82,14 @@ def _draw(side: Side, call: Arguments, number: int, state: State) -> dict[Place,
     return drawn
 
 
-def _grid(tensor: Tensor, most: int) -> tuple[torch.Size, Tensor]:
-    """Its shape, and evenly spaced elements along each axis, so that noise which an axis shares still shows."""
+def _grid(tensor: Tensor, most: int) -> _Sample:
+    """Evenly spaced elements along each axis, so that noise which an axis shares still shows."""
     whole = plain_tensor(tensor)
     whole = torch.view_as_real(whole.resolve_conj()) if whole.is_complex() else whole
     steps = [1] * whole.ndim
     while math.prod(lengths := [-(-size // step) for size, step in zip(whole.shape, steps, strict=True)]) > most:
         steps[lengths.index(max(lengths))] += steps[lengths.index(max(lengths))] + 1  # odd, to meet every channel
-    return whole.shape, host_copy(whole[tuple(slice(None, None, step) for step in steps)].float())
+    bits = whole.float().reshape(-1).view(torch.int32)
+    # The second sum tells two orders of the same values apart.
+    checksum = int(bits.sum(dtype=torch.int32)), int(bits.cumsum(0, dtype=torch.int32).sum(dtype=torch.int32))
+    return _Sample(whole.shape, host_copy(whole[tuple(slice(None, None, step) for step in steps)].float()), checksum)

@@ -1,9 +1,11 @@
 """The report as one page that needs no network and no script."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup, escape
 from msgspec.structs import replace
 
 from torchqual.report import text
@@ -25,7 +27,7 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.globals.update(text=text, nearest=_nearest)
-    environment.filters.update(number=text.number, duration=text.duration, size=text.size)
+    environment.filters.update(number=text.number, duration=text.duration, size=text.size, with_code=_with_code)
     results = text.worst_first(report)
     counts = Counter(map(text.verdict_label, results))
 
@@ -44,6 +46,11 @@ def render(report: Report) -> str:
             break
         pictures[index] = drawn
     return page(pictures)
+
+
+def _with_code(words: str) -> Markup:
+    """What stands between backticks is shown as code. All of it stays text."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(words))))
 
 
 def _pictures(result: Result) -> Drawn:

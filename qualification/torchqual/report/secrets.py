@@ -14,6 +14,7 @@ LEAST_LENGTH = 8
 
 _WORDS = "token|secret|password|passwd|passphrase|credentials?|auth|authorization|apikey|key|cookie|signature|sig"
 _NAME = re.compile(rf"(?:^|[\W_]|(?-i:(?<=[a-z])(?=[A-Z])))(?:{_WORDS})(?:$|[\W_]|(?-i:(?=[A-Z][a-z])))", re.IGNORECASE)
+_JOINED = re.compile(r"secret|passw(?:or)?d|(?:token|(?:api|access|private|auth)key)(?![a-z])", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=(?=([^\s&]+))")
 _SHAPES = re.compile(r"(?<=://)[^/\s@]+(?=@)|\b(?:hf_|gh[pousr]_|github_pat_|sk-)[\w-]{20,}")
 
@@ -33,7 +34,7 @@ class Secrets:
             text = text.replace(value, HIDDEN)
         for name, value in _ASSIGNMENT.findall(text):
             value = value.strip("'\"")
-            if _NAME.search(name) and value and not value.isdecimal() and not value.startswith(HIDDEN):
+            if _is_secret_name(name) and value and not value.isdecimal() and not value.startswith(HIDDEN):
                 text = re.sub(rf"({re.escape(name)}=['\"]*){re.escape(value)}", rf"\1{HIDDEN}", text)
         return _SHAPES.sub(HIDDEN, text)
 
@@ -59,7 +60,7 @@ class Secrets:
 
 
 def _is_secret_name(name: object) -> bool:
-    return bool(_NAME.search(str(name)))
+    return bool(_NAME.search(str(name)) or _JOINED.search(str(name)))
 
 
 def _secret_texts(data: Any, *, named: bool) -> Iterator[str]:

@@ -43,7 +43,7 @@ def verdict_of(
         if check.name in ACCURACY_CHECKS:
             return Verdict.INCOMPLETE, f"the accuracy check {check.name} was skipped: {check.messages[0]}"
     if disqualifying:
-        return Verdict.INCOMPLETE, f"--qualify-strict admits no caveat about accuracy: {disqualifying[0]}"
+        return Verdict.INCOMPLETE, f"--qualify-strict refuses this caveat without --qualify-allow: {disqualifying[0]}"
     return Verdict.QUALIFIED, None
 
 

@@ -52,12 +52,16 @@ class Point:
 
 
 def landmarks(sweep: Sweep) -> list[Point]:
-    """An odd size, the ends, each layout and the value range: where kernels most often go wrong."""
+    """An odd size, the ends, each layout, the value range and a power of two: where kernels most often go wrong."""
     choices = sweep.choices()
 
     def odd(sizes: Sequence[int]) -> int:
         upper = sizes[len(sizes) // 2 :]
         return next((size for size in upper[:64] if size % 2), upper[0])
+
+    def round_size(sizes: Sequence[int]) -> int:
+        powers = [2**exponent for exponent in range(int(sizes[-1] - 1).bit_length())]
+        return max((size for size in powers if size in sizes), default=sizes[0])
 
     least, greatest, middle = (
         Point(tuple((name, pick(sizes)) for name, sizes in choices.items()))
@@ -70,6 +74,7 @@ def landmarks(sweep: Sweep) -> list[Point]:
         *(replace(middle, layout=layout) for layout in sweep.layouts),
         *([replace(middle, values=0)] if sweep.values else []),
         *(least.sized(name, sizes[-1]) for name, sizes in choices.items()),
+        Point(tuple((name, round_size(sizes)) for name, sizes in choices.items())),
     ]
 
 

@@ -8,7 +8,7 @@ from torchqual.declare.runtime import Artifact
 from torchqual.declare.target import locate
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Remark, Status
 from torchqual.judge import Judgement, judge
-from torchqual.judge.distribution import is_random, wrong_distributions
+from torchqual.judge.distribution import wrong_distributions
 from torchqual.record.draws import MOST_INPUTS, SEEDS, Place, record_draws
 from torchqual.record.observe import ModelError
 from torchqual.trial.probe import Prober, RefusedError, why_no_further_inputs
@@ -75,8 +75,9 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
     def counts(finding: Finding) -> bool:
         place = Place(finding.call or 0, finding.path or "", finding.check is CheckId.GRADIENTS)
         if finding.kind is Kind.SHAPE:
-            return draws.get(place._replace(call=min(place.call, MOST_INPUTS)), True) is not None
-        return not finding.numeric or not is_random(draws, place)
+            drawn = draws.get(place._replace(call=min(place.call, MOST_INPUTS)))
+            return drawn is None or drawn.samples is not None
+        return not finding.numeric or (place in draws and not draws[place].varies)
 
     shipped = setup.judge(started.recording, started.calls, counts=None if follows_eager else counts)
     if draws and not shipped.failures:
@@ -90,6 +91,12 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
     reset_compiler()
     aligned = setup.start(aligned=True)
     judgement = setup.judge(aligned.recording, aligned.calls)
+    judgement.findings = [
+        replace(finding, text=f"{finding.text}, with both sides drawing the same random numbers")
+        if finding.numeric and finding.failed
+        else finding
+        for finding in judgement.findings
+    ]
     how = f"its distribution over {SEEDS} seeds" if draws else "not its distribution, which needs a model without state"
     text = (
         "the model draws random numbers, so values were compared on a second build with fallback_random=True; "
