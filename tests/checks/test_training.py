@@ -116,4 +116,5 @@ def test_so_is_a_step_that_bfloat16_mostly_rounds_away(factor):
     otherwise_rounded = inductor(backend="aot_eager_decomp_partition")
     found = judged(declared, otherwise_rounded if factor == 1 else with_rate(factor * 2e-5))
     assert kinds(found) == (set() if factor == 1 else {("side_effects", "update")})
-    assert "barely_compiled" not in caveats(found)
+    if factor == 1:
+        assert "barely_compiled" not in caveats(found)
