@@ -15,6 +15,7 @@ from torchqual import (
     GateError,
     Lossy,
     Package,
+    PackageError,
     Variant,
     aoti,
     buckets,
@@ -71,6 +72,13 @@ def test_it_swaps_and_frees_the_weights_though_a_mask_holds_minus_infinity(gate,
     torch.testing.assert_close(model.forward.state(), {"seen": 1 + INPUTS[1][0].sum(0)})  # and none of the worker's
     assert str(result.package) in caplog.text
     assert startup_gate(model, INPUTS).package == result.package
+    for empty in (
+        model.state_dict,
+        model.first.state_dict,
+        lambda: model.load_state_dict(service_model().state_dict()),
+    ):
+        with pytest.raises(PackageError):
+            empty()
 
 
 def test_a_worker_process_under_a_lease_finds_the_package_again(gate, cache):

@@ -1,16 +1,19 @@
 """One package with what services bring: token ids, state, autocast, and sizes that export only assumed."""
 
 import copy
+import gc
 import pickle
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
 
-from torchqual import ContractError, Example, Package, aoti
+from torchqual import ContractError, Example, Package, PackageError, aoti, package
 from torchqual.recipes.cpu_kernels import raising_safely
 from torchqual.recipes.packages.aoti import export_program
 
@@ -25,8 +28,7 @@ class Service(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.words, self.conv, self.norm = nn.Embedding(10, 8), nn.Conv1d(8, 8, 3), nn.BatchNorm1d(8)
-        self.norm.num_batches_tracked = None  # AOTInductor takes a buffer of one element for a constant
-        self.register_buffer("steps", torch.zeros(8, 1))
+        self.register_buffer("steps", torch.zeros(1))  # stock AOTInductor takes one element for a constant
         self.requires_grad_(False)
 
     def forward(self, ids):
@@ -118,6 +120,48 @@ def test_the_state_outlives_unloading(path):
     package.unload()
     assert not package.loaded
     torch.testing.assert_close(package(ids()), 2 * once)
+
+
+@pytest.mark.internals
+def test_a_handle_that_is_dropped_or_unloaded_leaves_no_library_behind(path):
+    def libraries():
+        gc.collect()
+        return {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").open() if "wrapper.so" in line}
+
+    handle = Package(path)
+    handle(ids())  # the C library pins the first of all packages
+    before = libraries()
+    for _ in range(3):
+        Package(path)(ids())
+        handle.unload()
+        handle(ids())
+    assert len(libraries()) <= len(before) + 1
+
+
+def test_a_file_that_changed_under_a_handle_is_no_fault_of_the_call(path, tmp_path):
+    for change in (Path.touch, Path.unlink):
+        handle = Package(shutil.copy2(path, tmp_path / "live.pt2"))
+        change(handle.path)
+        with pytest.raises(PackageError, match=r"live\.pt2"):
+            handle(ids())
+
+
+def test_a_list_in_place_of_a_tensor_gets_a_short_error(path):
+    with pytest.raises(ContractError) as raised:
+        Package(path)(ids(1000).tolist())
+    assert len(str(raised.value)) < 500
+
+
+def test_a_stand_in_refuses_weights_that_its_package_would_ignore(path):
+    model = Service()
+    served = package(path)(model, Example((ids(),)))
+    hollow = pickle.loads(pickle.dumps(served))
+    for stand_in in (served, copy.deepcopy(served), hollow):
+        with pytest.raises(PackageError):
+            stand_in.load_state_dict(model.state_dict())
+    with pytest.raises(PackageError):
+        hollow.state_dict()
+    model.load_state_dict(served.state_dict())
 
 
 def test_autocast_around_a_call_changes_nothing(path):

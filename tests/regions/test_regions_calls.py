@@ -216,5 +216,5 @@ def test_the_limit_names_the_size_guard_that_broke():
     model = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([checkpoint_wrapper(BySize())])})
     with regions("blocks", recompile_limit=1, backend="eager").install(model):
         model.blocks[0](torch.ones(5, 4, requires_grad=True))
-        with pytest.raises(RecompileLimitError, match=r"needs .*size\(\)\[0\] <= 100"):
+        with pytest.raises(RecompileLimitError, match=r"size\(\)\[0\] <= 100"):
             model.blocks[0](torch.ones(500, 4, requires_grad=True))

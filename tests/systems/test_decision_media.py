@@ -90,6 +90,20 @@ def test_no_path_leaves_the_root(decide, root, cat):
                 decide(**argument(path))
 
 
+def test_a_path_tells_nothing_of_what_exists_outside_the_root(decide, root, cat):
+    cat.save(root / "cat.png")
+    root.with_name("present").mkdir()
+    first, second = (decide(images=[f"../{name}/../media/cat.png"]) for name in ("present", "absent"))
+    assert first.answers == second.answers
+
+
+def test_an_avi_file_that_is_cut_short_is_invalid(decide, root):
+    whole = write_video(root / "clip.avi", 12).read_bytes()
+    (root / "clip.avi").write_bytes(whole[:-1000])
+    with pytest.raises(InvalidRequest):
+        decide(video="clip.avi")
+
+
 def test_every_file_that_cannot_be_read_is_named(decide, root, cat):
     os.mkfifo(root / "pipe")
     (root / "text.png").write_text("no image")

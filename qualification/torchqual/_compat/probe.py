@@ -76,6 +76,7 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch", "Tensor._version UntypedStorage._cdata"),
         Need("torch._decomp", "decomposition_table"),
         Need("torch.nn.modules.conv", "_ConvNd"),
+        Need("torch.nn", "Module._register_load_state_dict_pre_hook"),
         Need(
             "torch.nn.modules.module",
             words=("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"),

@@ -34,6 +34,12 @@ def decomposition(operator: Any) -> Call | None:
     return decomposition_table.get(operator)
 
 
+def before_loading_into(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    """The public form of this hook holds on to `module`, which a copy or a pickle would then drag along."""
+    require(Feature.TENSORS)
+    module._register_load_state_dict_pre_hook(hook)
+
+
 def is_convolution(module: torch.nn.Module) -> bool:
     require(Feature.TENSORS)
     return isinstance(module, torch.nn.modules.conv._ConvNd)

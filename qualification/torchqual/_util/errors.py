@@ -6,7 +6,7 @@ class DeclarationError(ValueError):
 
 
 class PackageError(ValueError):
-    """A file is not a package that can be loaded."""
+    """A file is not a package that can be loaded, or weights that a package holds were treated as the model's."""
 
 
 class ContractError(ValueError):

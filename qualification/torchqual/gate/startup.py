@@ -133,6 +133,7 @@ def _run_worker(model: Any, job: GateJob, timeout: float | None) -> Validated:
             torch.save(value, folder / name, pickle_module=cloudpickle, pickle_protocol=4)
         fault = run_module("torchqual.gate.worker", folder, folder / "log", timeout=timeout, environment=OUTSIDE_SPACES)
         if fault or not (folder / "result").exists():
-            text = f"the worker {fault or 'ended early'}\n{log_tail(folder / 'log', 20)}"
+            last, tail = log_tail(folder / "log", 1), log_tail(folder / "log", 20)
+            text = f"the worker {fault or 'ended early'}: {last}\n{tail}"
             return Validated(findings=[Finding(None, Kind.CRASH, text)])
         return read_pickle(folder / "result")

@@ -94,6 +94,8 @@ def _attributes(sides: Sides) -> Iterator[Caveat]:
 
 def _state_dict(sides: Sides) -> Iterator[Caveat]:
     ours, theirs = sides.candidate.state_dict_keys, sides.reference.eager.state_dict_keys
+    if ours is None or theirs is None:
+        return
     lost, new = sorted(set(theirs) - set(ours)), sorted(set(ours) - set(theirs))
     if lost or new:
         changes = [f"{verb} {listed(keys, 1)}" for verb, keys in (("lacks", lost), ("adds", new)) if keys]

@@ -5,14 +5,14 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import combinations
 from typing import Any
 
 from torch import Tensor
 
 from torchqual._util.devices import is_out_of_memory, random_position, seed_everything, synchronize
-from torchqual._util.errors import UnsupportedTorchError, first_line
+from torchqual._util.errors import PackageError, UnsupportedTorchError, first_line
 from torchqual._util.hashing import hash_text
 from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
 from torchqual._util.turns import turn
@@ -124,7 +124,8 @@ class _Observer:
         self.recording = Recording(initial=self.state.initial)
         if count_operators:
             modules = modules_of(side.model).items()
-            self.recording.state_dict_keys = [prefix + key for prefix, module in modules for key in module.state_dict()]
+            with suppress(PackageError):  # a model whose weights are all in its packages has no state dict
+                self.recording.state_dict_keys = [prefix + key for prefix, each in modules for key in each.state_dict()]
         self.made: Counter[int] = Counter()
         self.position = 1, 0
 

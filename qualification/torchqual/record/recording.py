@@ -109,7 +109,7 @@ class Recording:
     """The starting values of whatever state has changed, where they are known."""
     hides_state: bool = False
     attributes: dict[str, Attribute] = field(default_factory=dict)
-    state_dict_keys: list[str] = field(default_factory=list)
+    state_dict_keys: list[str] | None = None
     operators: Operators | None = None
     settled: bool = True
     """False where every further pass still compiled."""

@@ -39,7 +39,7 @@ from torchqual.recipes.packages.dispatcher import Dispatcher
 from torchqual.recipes.packages.handle import Package, register_result_type
 from torchqual.recipes.packages.package_build import building_packages, package_folder
 from torchqual.recipes.packages.shipping import StrPath, delivered
-from torchqual.recipes.stand_ins.weights import hollow_copy, release_weights
+from torchqual.recipes.stand_ins.weights import hollow_copy, refuse_new_weights, release_weights
 
 CPU_INFO = Path("/proc/cpuinfo")
 
@@ -86,6 +86,7 @@ def package(path: StrPath) -> Variant:
 def packaged(model: Any, target: str, handle: Call) -> Any:
     """A stand-in whose target is `handle`. Where that is all of `forward`, it pickles without the eager weights."""
     twin = stand_in(model, target, lambda method: signed_as(handle, method))
+    refuse_new_weights(*locate(twin, target))
     return _pickling_hollow(twin) if target == "forward" else twin
 
 
@@ -141,8 +142,8 @@ def build_package(
 
     It is compiled only if the cache does not hold it yet.
     """
-    options = dict(options or {})
     program, description = export_program(model, example, dynamic_shapes)
+    options = options_for(program) | dict(options or {})
     folder = package_folder()
     path = folder / f"{package_key(program, description, options, example.device)[:32]}.pt2"
     with FileLock(path.with_suffix(".lock")):
@@ -157,6 +158,13 @@ def build_package(
                 finished.replace(path)
     forget_traced_graphs()
     return path
+
+
+def options_for(program: ExportedProgram) -> dict[str, bool]:
+    """Inductor folds a buffer of one element into a constant, even one that the program writes to."""
+    constants = {**program.state_dict, **program.constants}
+    folded = any(constants[name].numel() == 1 for name in written_constants(program))
+    return {"joint_graph_constant_folding": False} if folded else {}
 
 
 def _exact_copy(tensor: Tensor) -> Tensor:

@@ -102,6 +102,8 @@ def build_machine(path: Path) -> dict[str, str]:
 
 def inspect_package(path: Path) -> tuple[list[str], Description | None]:
     """The members' names, and the description if torchqual built it. Runs none of its code."""
+    if path.is_dir():
+        raise PackageError(f"{path} is a folder, not a package; open a folder of buckets with `Dispatcher`")
     if not path.is_file():
         raise PackageError(f"the package {path} does not exist")
     check_whole(path, ".pt2 package")

@@ -15,7 +15,7 @@ from torchqual._util.hashing import hash_text
 from torchqual.declare.target import as_model, locate
 from torchqual.declare.variant import Example, Variant
 from torchqual.recipes.packages import archive
-from torchqual.recipes.packages.aoti import bucketed, export_program, package_key
+from torchqual.recipes.packages.aoti import bucketed, export_program, options_for, package_key
 from torchqual.recipes.packages.bucket_shapes import Buckets, bucket_calls, check_buckets
 from torchqual.recipes.packages.contract import Contract
 from torchqual.recipes.packages.dispatcher import Dispatcher, write_index
@@ -65,6 +65,8 @@ def build_buckets(
             error.add_note(f"while exporting the bucket {name!r}")
             raise
     _refuse_twins({name: description.contract for name, (_, description) in exported.items()})
+    for program, _ in exported.values():
+        options = options_for(program) | dict(options)
     keys = [(name, package_key(*each, options, example.device)) for name, each in exported.items()]
     folder = package_folder() / hash_text(repr(keys))[:32]
     with FileLock(folder.with_suffix(".lock")):

@@ -17,6 +17,7 @@ from torchqual._util.errors import ContractError, DeclarationError
 from torchqual._util.tree import overlap
 from torchqual.recipes.packages.conditions import parse_condition
 
+MOST_FAULTS = 6  # a list in place of a tensor has one for each of its numbers
 FORMAT = 2
 """Format 2 has conditions. A contract without any is written as format 1, which every release reads."""
 
@@ -94,7 +95,9 @@ class Contract:
         if given.keys() != self.inputs.keys():
             missing = [f"{path} is missing" for path in self.inputs if path not in given]
             extra = [f"{path} was not in the call it was built from" for path in given if path not in self.inputs]
-            raise ContractError("; ".join(missing + extra))
+            faults = missing + extra
+            more = [f"and {len(faults) - MOST_FAULTS} more"] if len(faults) > MOST_FAULTS else []
+            raise ContractError("; ".join(faults[:MOST_FAULTS] + more))
         symbols: dict[str, tuple[int, str]] = {}
         tensors = []
         for path, spec in self.inputs.items():

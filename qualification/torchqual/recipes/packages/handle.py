@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchqual._compat.tensors import is_pytree_node, pytree
-from torchqual._util.errors import ContractError
+from torchqual._util.errors import ContractError, PackageError
 from torchqual.recipes.packages.archive import FileIdentity, build_machine, inspect_package
 from torchqual.recipes.packages.contract import laid_out
 from torchqual.recipes.packages.runner import Runner
@@ -118,8 +118,8 @@ class Package:
         return self._runners[index]
 
     def _load(self, index: int) -> Runner:
-        if FileIdentity.of(self.path) != self._identity:
-            raise ContractError(f"{self.path} was replaced after this handle read it; make a new handle")
+        if not self.path.is_file() or FileIdentity.of(self.path) != self._identity:
+            raise PackageError(f"{self.path} was replaced or removed after this handle read it; make a new handle")
         for name in self._description.result_types if self._description else ():
             register_result_type(pkgutil.resolve_name(name))
         runner = Runner(self.path, index, self._members, ours=self._description is not None)

@@ -15,6 +15,15 @@ from torchqual.recipes.cpu_kernels import raising_safely
 from torchqual.recipes.tuning import descents
 from torchqual.recipes.tuning.autotune import reuse_autotuning
 
+LAST_ERROR = "static thread_local std::string g_aoti_last_error;"
+PLAIN_LAST_ERROR = """#include <cstdio>
+static thread_local struct {
+  char text[8192];
+  void clear() { text[0] = 0; }
+  void operator=(const char* message) { std::snprintf(text, sizeof text, "%s", message); }
+  const char* c_str() const { return text; }
+} g_aoti_last_error;"""
+
 _folder: ContextVar[Path | None] = ContextVar("package_folder", default=None)
 
 
@@ -35,9 +44,14 @@ def packages_kept_in(folder: Path | None) -> Iterator[None]:
         _folder.reset(token)
 
 
+def _fit_for_a_service(source: str) -> str:
+    # A thread-local with a destructor keeps the library, weights and all, loaded until each thread that called it ends.
+    return raising_safely(source).replace(LAST_ERROR, PLAIN_LAST_ERROR)
+
+
 @contextmanager
 def building_packages(options: Mapping[str, Any]) -> Iterator[None]:
-    with ExitStack() as stack, torch.no_grad(), without_autocast(), rewriting_package_source(raising_safely):
+    with ExitStack() as stack, torch.no_grad(), without_autocast(), rewriting_package_source(_fit_for_a_service):
         if reuse_autotuning().active:
             stack.enter_context(around_package_tuning(descents.side_by_side))
             stack.enter_context(around_shrinking(descents.shrink_with_workers))

@@ -84,7 +84,9 @@ class Graphs:
         limit = self._plan.recompile_limit or default_recompile_limit()
         if len(self._graphs) >= limit:
             guard = failed_guard(self._graphs[-1].function, {"forward": forward, "args": args, "kwargs": kwargs})
-            raise NoGraph(f"the recompile limit of {limit} is reached, and the newest graph needs {guard}")
+            raise NoGraph(
+                f"the recompile limit of {limit} is reached, and this guard of the newest graph fails: {guard}"
+            )
         graph = Graph()
         try:
             with tracing_settings(self._plan.dynamic):
