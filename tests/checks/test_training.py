@@ -118,3 +118,48 @@ def test_so_is_a_step_that_bfloat16_mostly_rounds_away(factor):
     assert kinds(found) == (set() if factor == 1 else {("side_effects", "update")})
     if factor == 1:
         assert "barely_compiled" not in caveats(found)
+
+
+def test_a_step_whose_ups_and_downs_cancel_is_still_seen():
+    """The candidate moves 50 weights up by a last place and 50 down. Eager's gradient moves one more."""
+
+    class Weights(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.full((101,), 1.5, dtype=torch.bfloat16))
+            self.last = 0.51
+
+        def forward(self, x):
+            return self.weight * x
+
+    def run(self, model, x):
+        model.weight.grad = None
+        model(x).sum().backward()
+        with torch.no_grad():
+            rates = torch.tensor([1.0] * 100 + [model.last]) * 2**-7
+            model.weight.copy_(model.weight.double() - rates * model.weight.grad)
+
+    def rounds_the_last_the_other_way(model, example):
+        model.last = 0.49
+        return inductor(backend="aot_eager")(model, example)
+
+    signs = torch.tensor([1.0, -1.0] * 50 + [1.0]).bfloat16()
+    declared = declare(Weights, lambda: [signs.clone()], run=run, gradients=True)
+    assert kinds(judged(declared, rounds_the_last_the_other_way)) == set()
+
+
+@pytest.mark.parametrize("size", [2, 10_000])
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_call_that_only_swaps_two_weights_has_changed_them(size, swaps):
+    def run(self, model, x):
+        result = model(x)
+        if getattr(model, "swaps", False):
+            model.bias.data[[0, -1]] = model.bias.data[[-1, 0]]
+        return result
+
+    def build(model, example):
+        model.swaps = swaps
+        return inductor(backend="aot_eager")(model, example)
+
+    found = judged(declare(lambda: nn.Linear(4, size), lambda: [torch.randn(3, 4)], run=run), build)
+    assert (("side_effects", "state") in kinds(found)) == swaps

@@ -1,5 +1,6 @@
 """Which of a model's buffers and parameters its calls change."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchqual.record.bits import same_bits, sample_of
 from torchqual.record.recording import CallRecord, Update
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LANES = 4093  # a prime, so that the rows of a matrix do not line up with them
 
 
 class State:
@@ -72,9 +74,8 @@ class State:
         sums: dict[torch.device, dict[str, Tensor]] = {}
         for name, parameter in parameters.items():
             if (has_storage(parameter) or name in self.untrained) and parameter.itemsize in _INTEGERS:
-                bits = plain_tensor(parameter).resolve_conj()
-                total = bits.view(_INTEGERS[bits.itemsize]).sum(dtype=_INTEGERS[max(bits.itemsize, 4)])
-                sums.setdefault(total.device, {})[name] = total.long()
+                total = _checksum(parameter)
+                sums.setdefault(total.device, {})[name] = total
         # One wait for each device, not one for each parameter.
         return {
             name: total
@@ -105,3 +106,17 @@ class State:
         likely = [f"{self.target}.{name}", f"{self.target.rpartition('.')[0]}.{name}", name]
         others = [full for full in weights if full.endswith(f".{name}")]
         return next((full for full in (*likely, *others) if full in weights), None)
+
+
+def _checksum(parameter: Tensor) -> Tensor:
+    """Each lane of elements has a factor of its own. In a plain sum, an optimiser's steps up and down would cancel."""
+    bits = plain_tensor(parameter).resolve_conj().reshape(-1).view(_INTEGERS[parameter.itemsize])
+    whole, rest = bits.split([len(bits) - len(bits) % _LANES, len(bits) % _LANES])
+    lanes = whole.reshape(-1, _LANES).sum(0, dtype=_INTEGERS[max(bits.itemsize, 4)]).long()
+    lanes[: len(rest)] += rest
+    return (lanes * _factors(bits.device)).sum()
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    return (torch.randint(2**62, (_LANES,), generator=torch.Generator().manual_seed(0), device="cpu") | 1).to(device)
