@@ -15,14 +15,6 @@ from torchqual import DeclarationError, Example, set_up_vae, vae3d, warm_up_vae
 from torchqual.recipes.vae.vae3d import SWITCH
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    monkeypatch.delenv(SWITCH, raising=False)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield Graphs()
-
-
 @pytest.mark.parametrize(("vae_class", "methods"), [(Vae, ("_encode", "_decode")), (PublicVae, ("encode", "decode"))])
 def test_three_paths_match_eager_on_channels_last_graphs_of_their_own(vae_class, methods, graphs):
     vae, eager, clip, z = vae_class(), vae_class(), video(3), latent(2)

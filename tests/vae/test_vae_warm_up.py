@@ -3,19 +3,11 @@
 import pytest
 import torch
 from torch import nn
-from vae_toys import SIZE, SMOKE, Graphs, PublicVae, Vae, latent, video
+from vae_toys import SIZE, SMOKE, PublicVae, Vae, latent, video
 
 from fixtures import video_vae
 from torchqual import DeclarationError, Example, WarmUpError, set_up_vae, vae3d, warm_up_vae
 from torchqual.recipes.vae.vae3d import SWITCH
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    monkeypatch.delenv(SWITCH, raising=False)
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield Graphs()
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])

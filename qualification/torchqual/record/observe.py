@@ -132,7 +132,8 @@ class _Observer:
     def make(self, numbers: Sequence[int]) -> None:
         fresh: list[Arguments] = []
         for number in numbers:
-            self.position = _, repeat = number, self.made[number]
+            repeat = self.made[number]
+            self.position = number, repeat
             self.made[number] += 1
             self.progress(f"call {number} of {len(self.calls)}" + (f", repeat {repeat}" if repeat else ""))
             if number == 1:

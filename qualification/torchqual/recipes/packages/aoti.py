@@ -150,7 +150,7 @@ def build_package(
         if not _is_whole(path):
             with tempfile.TemporaryDirectory(dir=folder) as scratch, building_packages(options):
                 raw, finished = Path(scratch, "model.pt2"), Path(scratch, "finished.pt2")
-                constants = {**program.state_dict, **program.constants}
+                constants = _constants_of(program)
                 state = {name: _exact_copy(constants[name]) for name in description.written or ()}
                 # torch writes into this setting, which must not be the global one.
                 compile_package(program, raw, {"aot_inductor.metadata": {}} | copy.deepcopy(options))
@@ -162,9 +162,13 @@ def build_package(
 
 def options_for(program: ExportedProgram) -> dict[str, bool]:
     """Inductor folds a buffer of one element into a constant, even one that the program writes to."""
-    constants = {**program.state_dict, **program.constants}
+    constants = _constants_of(program)
     folded = any(constants[name].numel() == 1 for name in written_constants(program))
     return {"joint_graph_constant_folding": False} if folded else {}
+
+
+def _constants_of(program: ExportedProgram) -> Mapping[str, Any]:
+    return {**program.state_dict, **program.constants}
 
 
 def _exact_copy(tensor: Tensor) -> Tensor:
@@ -242,7 +246,7 @@ def package_key(
     facts = [
         [graph.code for graph in graphs],
         str(program.call_spec.out_spec),
-        hash_tree({**program.state_dict, **program.constants}),
+        hash_tree(_constants_of(program)),
         [tensor.stride() for tensor in program.state_dict.values()],
         # How a quantised weight is multiplied is in neither its values nor the graph.
         [each.__tensor_flatten__()[1] for each in program.state_dict.values() if hasattr(each, "__tensor_flatten__")],
