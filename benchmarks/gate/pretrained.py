@@ -64,8 +64,8 @@ class Wrapped(nn.Module):
         return self.call(self.inner, x)
 
 
-def pretrained(name: str, dtype: torch.dtype) -> type[Declaration]:
-    family = MODELS[name]
+def pretrained(name: str, dtype: torch.dtype, family: Family | None = None) -> type[Declaration]:
+    family = family or MODELS[name]
     library, _, loader = family.loader.partition(".")
     sample = family.sample(name)
 

@@ -17,7 +17,7 @@ from torchqual._compat.tensors import pytree
 TORCH_OPERATORS = {"aten", "prims", "higher_order", "export", "inductor", "_c10d_functional", "fsdp", "profiler"}
 
 
-def around_cache_keys(extra: Callable[[GraphModule, bool], Any]) -> Any:
+def around_cache_keys(extra: Callable[[GraphModule, bool], Any], field: str = "torchqual") -> Any:
     """A context in which a key also holds `extra(graph, traced)`, unless that is empty.
 
     A graph has one key as dynamo captured it, and another once it is `traced` down to operators.
@@ -30,7 +30,7 @@ def around_cache_keys(extra: Callable[[GraphModule, bool], Any]) -> Any:
     def extended(details: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
         describe(details, graph, *args, **kwargs)
         if graph is not None and (more := extra(graph, type(details) is FxGraphHashDetails)):
-            details.torchqual = more
+            setattr(details, field, more)
 
     return patch.object(FxGraphHashDetails, "__init__", extended)
 

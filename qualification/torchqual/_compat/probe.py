@@ -38,6 +38,7 @@ class Feature(enum.Enum):
     DROPPED_CANDIDATES = "noting dropped autotune candidates"
     BISECTOR = "naming the faulty subsystem with torch's bisector"
     CPU_KERNELS = "raising an exception for an index out of range in torch.compile's CPU kernels"
+    KERNEL_MAPS = "judging kernels"
     DIRECT_LOADER = "loading a package without a probe of the C++ compiler"
 
 
@@ -189,6 +190,24 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch._inductor.compile_worker.subproc_pool", "SubprocPool", ("self.process ",)),
         Need("torch._inductor.cpu_vec_isa", "valid_vec_isa_list"),
         Need("torch._inductor.runtime.coordinate_descent_tuner", "CoordescTuner.autotune CoordescTuner.compare_config"),
+    ),
+    Feature.KERNEL_MAPS: (
+        Need("torch", "_C._aoti.alloc_tensor_by_stealing_from_void_ptr"),
+        Need("torch._inductor.codegen.wrapper", "KernelCallLine", ("self.freed", "self.lines", "self.comment")),
+        Need("torch._inductor.compile_fx", "_recursive_joint_graph_passes _recursive_post_grad_passes"),
+        Need("torch._inductor.graph", "GraphLowering.codegen GraphLowering.run_node GraphLowering.try_get_buffer"),
+        Need("torch._inductor.graph", words=("self.graph_input_names", "graph_inputs_original", "self.fx_wrapper")),
+        Need("torch._inductor.ir", "ExternKernel.copy_input MutableBox MutationLayoutSHOULDREMOVE MultiOutput"),
+        Need(
+            "torch._inductor.ir",
+            "DonatedBuffer AssertScalar DynamicScalar DynamicSelectStorageOffset Buffer.get_defining_op",
+        ),
+        Need("torch._inductor.output_code", "CompiledFxGraph.post_compile", ("self.source_code",)),
+        Need("torch._inductor.scheduler", "Scheduler.enter_context Scheduler.free_buffers"),
+        Need("torch._inductor.scheduler", words=("self.completed_operations", "self.current_node", "self.name_to_buf")),
+        Need("torch._inductor.utils", "clone_preserve_strides"),
+        Need("torch.fx.node", "_get_qualified_name"),
+        Need("torch.utils._mode_utils", "no_dispatch"),
     ),
     Feature.DROPPED_CANDIDATES: (Need("torch._inductor.select_algorithm", words=("as failed due to timeout",)),),
     Feature.BISECTOR: (Need("torch._inductor.compiler_bisector", "CompilerBisector.do_bisect"),),

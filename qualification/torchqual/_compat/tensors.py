@@ -1,6 +1,6 @@
 """Tensors, operators and trees."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,17 @@ def version_of(tensor: torch.Tensor) -> int:
 def writes_in_place(operator: Any) -> bool:
     require(Feature.TENSORS)
     return bool(operator._schema.is_mutable)
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    require(Feature.TENSORS)
+    return {**dict(zip((each.name for each in operator._schema.arguments), args, strict=False)), **kwargs}
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is one overload of an operator, and so has a schema and tags."""
+    require(Feature.TENSORS)
+    return isinstance(function, torch._ops.OpOverload)
 
 
 def decomposition(operator: Any) -> Call | None:

@@ -22,6 +22,7 @@ _MEMBER_TYPES: dict[str, type] = {
     "target": str,
     "replay": bool,
     "gradients": bool,
+    "kernels": bool,
     "sweep": Sweep,
     "min_speedup": Real,
     "max_warm_start_s": Real,
@@ -37,6 +38,7 @@ class Declaration:
     target: str = "forward"
     replay: bool = False
     gradients: bool = False
+    kernels: bool | None = None
     sweep: Sweep | None = None
     min_speedup: float | None = None
     max_warm_start_s: float | None = None
@@ -76,6 +78,7 @@ def check_declaration(declared: type[Declaration], name: str) -> Variant:
     for member, valid, wanted in (
         ("bounds", isinstance(declared.bounds, Bounds | None), "a Bounds, such as Bounds(mean=0.002)"),
         ("target", isinstance(declared.target, str), 'the name of a method or submodule, such as "decode"'),
+        ("kernels", isinstance(declared.kernels, bool | None), "True or False"),
         ("sweep", isinstance(declared.sweep, Sweep | None), "a Sweep"),
         ("min_speedup", _is_budget(declared.min_speedup), "a positive number"),
         ("max_warm_start_s", _is_budget(declared.max_warm_start_s), "a positive number"),

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from torchqual._compat.kernels.maps import KernelObserver
 from torchqual.declare.target import Arguments, Call
 from torchqual.declare.variant import Example
 from torchqual.findings import Kind, Remark
@@ -16,6 +17,9 @@ from torchqual.report.measured import Span, Start
 
 class Observer(Protocol):
     """Whom a runtime tells what it sees."""
+
+    @property
+    def kernels(self) -> KernelObserver | None: ...
 
     def counted(self, runtime: str, entry: Call) -> Call:
         """`entry`, wrapped so that each call counts as a run of compiled code."""

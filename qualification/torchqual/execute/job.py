@@ -57,6 +57,7 @@ class Job:
     folders: Folders
     reference: Path
     priority_drop: int = 0
+    all_kernels: bool = False
 
     @property
     def timed(self) -> bool:

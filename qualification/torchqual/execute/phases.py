@@ -17,9 +17,10 @@ from torchqual.execute.job import Job
 from torchqual.execute.result import PhaseResult
 from torchqual.execute.work import PhaseWork, load_declaration, load_setup
 from torchqual.explain.diagnose import diagnose
-from torchqual.explain.figures import figures_of, output_figures
+from torchqual.explain.figures import figures_of, kernel_figures, output_figures
+from torchqual.explain.kernel_script import leave_kernel_script
 from torchqual.explain.reproduce import leave_reproduction
-from torchqual.findings import Caveat, CaveatKind, CheckId, Note, Phase, Remark
+from torchqual.findings import Caveat, CaveatKind, CheckId, Kind, Note, Phase, Remark
 from torchqual.findings.ids import LATENCY_CHECKS
 from torchqual.judge import Judgement
 from torchqual.judge.lossy import Stepped, lossy_budget
@@ -45,7 +46,10 @@ def run_phase(work: PhaseWork) -> PhaseResult:
     except Exception as error:
         work.break_down(error)
     result = work.result
-    proved_less = result.stopped or (result.measured.latency and not result.measured.latency.interleaved)
+    latency, kernels = result.measured.latency, result.measured.kernels
+    proved_less = (
+        result.stopped or (latency and not latency.interleaved) or (kernels and kernels.judged < kernels.total)
+    )
     result.short_of_memory |= bool(proved_less and memory_errors(torch.device(work.job.device)))
     return result
 
@@ -87,7 +91,10 @@ def build(work: PhaseWork) -> None:
         failing = _sweep(work, trial) if CheckId.SWEEP in job.checks and not judgement.failures else None
         if failing or (judgement.failures and trial.started.recording.ran):
             work.enter(Stage("writing the reproduction", Blame.NOBODY))
-            result.notes += leave_reproduction(job.folders.failures, trial, failing)
+            if trial.inspector.wrong:
+                result.notes += leave_kernel_script(job.folders.failures, trial.inspector, setup.variant.settings)
+            if failing or any(finding.kind is not Kind.KERNEL for finding in judgement.failures):
+                result.notes += leave_reproduction(job.folders.failures, trial, failing)
 
 
 def start_again(work: PhaseWork) -> None:
@@ -141,7 +148,7 @@ PHASES: dict[Phase, Callable[[PhaseWork], None]] = {
 def _compiling(work: PhaseWork) -> Iterator[tuple[Setup, set[str]]]:
     """Yields the setup, and the libraries for whose sake a cache is passed over."""
     job = work.job
-    setup = replace(load_setup(job), progress=work.enter)
+    setup = replace(load_setup(job), progress=work.enter, keep=work.keep_meanwhile)
     if work.untouched_eager and not setup.variant.is_recipe:
         setup.eager = work.untouched_eager(job)
     with (
@@ -191,6 +198,7 @@ def _sweep(work: PhaseWork, trial: Trial) -> Arguments | None:
     judgement, sweeping = Judgement(), Sweeping(trial, work.job.reference, work.job.folders.memory)
     judgement.run(sweep, sweeping)
     work.result.measured.sweep = Swept(tried=sweeping.tried + sweeping.filled)
+    work.result.measured.kernels = kernel_figures(trial)
     work.add(judgement)
     return sweeping.failing
 

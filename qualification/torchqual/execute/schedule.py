@@ -185,6 +185,7 @@ class Scheduler:
             task.folders,
             task.reference,
             task.priority_drop,
+            task.all_kernels,
         )
         label, started = f"{task.label} {phase}", time.monotonic()
         work.describe = lambda: f"{label}: {stage_of(job).text}, {time.monotonic() - started:.0f} s"

@@ -35,6 +35,7 @@ class Task:
     """False where no test of it will run."""
     priority_drop: int = 0
     """How much shorter it is expected to be than the longest task of its run."""
+    all_kernels: bool = False
 
     @property
     def timed(self) -> bool:

@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -44,7 +44,15 @@ def load_setup(job: Job) -> Setup:
     reference = Reference.load(job.reference)
     exact = Reference.load(job.folders.exact_reference) if variant.lossy else reference
     subject = reference.settled(with_replay(subject, job.folders.shared))
-    return Setup(subject, variant, reference, LocalEager(subject, variant.step), exact, job.folders.own)
+    return Setup(
+        subject,
+        variant,
+        reference,
+        LocalEager(subject, variant.step),
+        exact,
+        job.folders.own,
+        all_kernels=job.all_kernels,
+    )
 
 
 @dataclass
@@ -69,6 +77,13 @@ class PhaseWork:
         result.notes += judgement.notes
         result.completed |= judgement.completed
         self.save()
+
+    def keep_meanwhile(self, judgement: Judgement) -> None:
+        """It counts if the process ends before the next `save`."""
+        so_far = replace(
+            self.result, findings=[*self.result.findings, *judgement.findings], completed=judgement.completed
+        )
+        write_pickle(self.job.file("partial"), so_far)
 
     def save(self) -> None:
         write_pickle(self.job.file("partial"), self.result)

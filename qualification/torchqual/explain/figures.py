@@ -3,7 +3,7 @@
 from torchqual._util.hashing import hash_file
 from torchqual.explain.picture import picture
 from torchqual.judge import Measurement
-from torchqual.report.measured import Evidence, Measured, Output, PackageFile, Provenance
+from torchqual.report.measured import Evidence, Kernels, Measured, Output, PackageFile, Provenance
 from torchqual.trial.setup import Started
 from torchqual.trial.trial import Trial, artifacts_of
 
@@ -34,6 +34,7 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
         outputs=[outputs[index] for index in sorted(nearest)],
         other_errors=list(filter(None, others)) or None,
         output_paths=list(dict.fromkeys(path for call in reference.eager.calls for path in call.outputs.tensors())),
+        kernels=kernel_figures(trial),
         picture=picture(trial.judgement, trial.started.recording, reference),
         provenance=Provenance(
             weights=shipped.identity.all_weights,
@@ -42,6 +43,10 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
         ),
         ranges={f"{each.name}, {axis}": span for each in artifacts for axis, span in each.ranges.items()},
     )
+
+
+def kernel_figures(trial: Trial) -> Kernels | None:
+    return trial.inspector.evidence().figures if trial.inspector.has_verdict else None
 
 
 def output_figures(measurement: Measurement) -> Output:

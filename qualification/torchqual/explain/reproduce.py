@@ -1,6 +1,7 @@
 """What a failure leaves behind: its tensors, and a script that reproduces it with torch alone."""
 
 import pprint
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,17 @@ def leave_reproduction(folder: Path, trial: Trial, swept: Arguments | None) -> l
     except Exception as error:  # many models do not export
         return [f"no stand-alone script was written: {first_line(error)}"]
     return []
+
+
+def plain_compile_kwargs(settings: Mapping[str, Any]) -> dict[str, object]:
+    """A variant's arguments for torch.compile, without what has no literal, such as a custom pass."""
+
+    def is_plain(value: object) -> bool:
+        return all(isinstance(leaf, str | int | float | None) for leaf in pytree.tree_leaves(value))
+
+    known = {key: settings[key] for key in ("mode", "backend", "dynamic", "fullgraph") if key in settings}
+    options = {key: value for key, value in (settings.get("options") or {}).items() if is_plain(value)}
+    return {key: value for key, value in known.items() if is_plain(value)} | ({"options": options} if options else {})
 
 
 class _Flat(nn.Module):
@@ -89,7 +101,6 @@ def _write_script(folder: Path, setup: Setup, calls: list[Arguments], *, package
     if packaged:  # a package is built on the first call, and then given the others
         export(made[0], "first.pt2")
     torch.save([tensors(call) for call in made if signature(call) == signature(made[-1])], folder / "calls.pt")
-    known = ("options", "mode", "backend", "dynamic", "fullgraph")
     template = jinja2.Template(
         Path(__file__).with_name("reproduce.py.jinja").read_text(), keep_trailing_newline=True, trim_blocks=True
     )
@@ -99,8 +110,6 @@ def _write_script(folder: Path, setup: Setup, calls: list[Arguments], *, package
         random=setup.reference.random,
         gradients=subject.declared.gradients,
         tolerance=setup.reference.precision.direct[2],
-        compile_kwargs=pprint.pformat(
-            {key: settings[key] for key in known if isinstance(settings.get(key), str | bool | dict)}
-        ),
+        compile_kwargs=pprint.pformat(plain_compile_kwargs(settings)),
     )
     (folder / "reproduce.py").write_text(script)

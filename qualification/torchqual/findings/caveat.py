@@ -16,6 +16,7 @@ class CaveatKind(StrEnum):
     UNOBSERVED_STATE = auto()
     PYTHON_STATE_LOST = auto()
     NOT_SWEPT = auto()
+    KERNELS_NOT_JUDGED = auto()
 
     BARELY_COMPILED = auto()
     OTHER_BACKEND = auto()

@@ -20,6 +20,7 @@ class Kind(StrEnum):
     STATE = "state"
     UPDATE = "update"
     GRADIENT = "gradient"
+    KERNEL = "kernel"
     NOT_COMPILED = "not compiled"
     COMPILED_REFERENCE = "reference"
     CACHE_MISS = "cache miss"
@@ -102,6 +103,8 @@ class Finding:
     cause: Cause | None = None
     numeric: bool = False
     """Whether it rests on a comparison of values."""
+    location: str | None = None
+    """What the kernels showed of where it came from."""
 
     @property
     def failed(self) -> bool:
@@ -115,4 +118,5 @@ class Finding:
             self.path,
         ]
         parts = [self.kind, ", ".join(part for part in place if part), self.text]
-        return ": ".join(filter(None, parts)) + (f". {_CAUSES[self.cause]}" if self.cause else "")
+        sentences = [": ".join(filter(None, parts)), self.cause and _CAUSES[self.cause], self.location]
+        return ". ".join(filter(None, sentences))

@@ -10,6 +10,7 @@ class CheckId(StrEnum):
     ERROR = auto()
     SIDE_EFFECTS = auto()
     GRADIENTS = auto()
+    KERNELS = auto()
     LOSSY_BUDGET = auto()
     SWEEP = auto()
     COLD_START = auto()
@@ -31,6 +32,7 @@ ACCURACY_CHECKS = frozenset(
         CheckId.ERROR,
         CheckId.SIDE_EFFECTS,
         CheckId.GRADIENTS,
+        CheckId.KERNELS,
         CheckId.LOSSY_BUDGET,
         CheckId.SWEEP,
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchqual import judge
 from torchqual.findings import Check, CheckId, Finding, Kind, Phase, Remark, Status, check
+from torchqual.judge.kernels import kernels
 from torchqual.judge.lossy import lossy_budget
 from torchqual.report.measured import Change, Measured
 from torchqual.report.model import Result
@@ -42,6 +43,7 @@ def baseline(review: Review) -> Iterator[Remark]:
 
 CHECKLIST: tuple[Check[Any], ...] = (
     *judge.CHECKS,
+    kernels,
     lossy_budget,
     sweep,
     speed.cold_start,

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from torchqual._compat.dynamo import reset_compiler
+from torchqual._compat.kernels.mapping import mapping_kernels
 from torchqual._util.devices import release_memory
 from torchqual._util.files import private_folder, write_pickle
 from torchqual._util.turns import device_lock, kernels_were_timed, sharing_device, turn
@@ -111,6 +112,7 @@ class Run:
         if settings.worker is not None:
             checks -= QUIET_CHECKS
         task = Task(entry.result.label, node.obj, entry.result.variant, collect.location_of(node), folders, checks)
+        task.all_kernels = settings.kernels
         task.wanted = bool(running) and not self.lacking(task)
         return task
 
@@ -188,7 +190,7 @@ class Run:
             variant, example = check_declaration(task.declared, task.variant), subject.example(task.folders.own)
             return Candidate.build(subject.side(), variant, example, watched=False).side
 
-        with pytest.MonkeyPatch.context() as patch, never_stale(began_empty=task.timed):
+        with pytest.MonkeyPatch.context() as patch, never_stale(began_empty=task.timed), mapping_kernels():
             for variable, value in self.scheduler.cache_variables(task).items():
                 patch.setenv(variable, value)
             yield self._keep(item, "compiled", task.label, build)

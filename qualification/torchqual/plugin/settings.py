@@ -62,6 +62,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--qualify-timeout", metavar="SECONDS", type=_seconds, default=3600.0, help="for each build (default: 3600)")
     add("--qualify-jobs", metavar="N", type=_count, help="children at once (default: as cores and memory allow)")
     add("--qualify-cache", metavar="DIR", help="the compile cache when timing is deselected (default: torch's own)")
+    add("--qualify-kernels", action="store_true", help="judge each kernel in fp32 too, as in 16 bits by default")
     add("--qualify-diagnose", action="store_true", help="find the stage, setting and submodule behind each failure")
     add("--qualify-shard", metavar="I/N", type=_shard, help="run only the I-th of N shares of the variants")
     add(
@@ -86,6 +87,7 @@ class Settings:
     timeout: float
     jobs: int | None
     cache: Path | None
+    kernels: bool
     diagnose: bool
     shard: tuple[int, int] | None
     options: dict[str, Any]
@@ -121,6 +123,7 @@ class Settings:
             timeout=option.qualify_timeout,
             jobs=option.qualify_jobs,
             cache=_folder("--qualify-cache", here, option.qualify_cache),
+            kernels=option.qualify_kernels,
             diagnose=option.qualify_diagnose,
             shard=option.qualify_shard and tuple(option.qualify_shard),
             options=dict(option.qualify_option),

@@ -12,6 +12,7 @@ from torchqual.execute.task import Task
 from torchqual.findings import Check, CheckId, Finding, Kind, Phase, Status
 from torchqual.findings.ids import QUIET_CHECKS
 from torchqual.judge import Judgement
+from torchqual.judge.kernels import NOT_JUDGED
 from torchqual.plugin import collect
 from torchqual.plugin.checklist import TIMES, Review
 from torchqual.plugin.plan import Entry
@@ -53,6 +54,8 @@ class Verdicts:
             if benchmark is not None and (seconds := TIMES[check.id](result.measured)):
                 self._publish(benchmark, seconds)
             self._require_in(result, check)
+            if check.id is CheckId.KERNELS and result.measured.kernels is None:
+                self._end(Status.NOT_MEASURED, [NOT_JUDGED])
 
     def require_build(self) -> None:
         __tracebackhide__ = True

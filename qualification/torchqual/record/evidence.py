@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchqual._compat.dynamo import compiled_entry, is_compiled_function
+from torchqual._compat.kernels.maps import KernelObserver
 from torchqual._compat.profiler import is_backward_span, is_compiled_backward_span, is_compiler_span, operator_spans
 from torchqual._util.devices import random_position
 from torchqual.declare.target import Call, intercept, locate, modules_of
@@ -23,7 +24,8 @@ HOUSEKEEPING = ("empty", "clone", "copy_", "contiguous", "detach", "to", "_to_co
 class Watch:
     """Collects evidence. It must be active while the variant is built, to see the graphs that are compiled then."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernels: KernelObserver | None = None) -> None:
+        self.kernels = kernels
         self.runtimes = new_runtimes()
         self.current = CallEvidence()
         self.graphs = 0

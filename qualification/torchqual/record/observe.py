@@ -5,7 +5,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import combinations
 from typing import Any
 
@@ -56,14 +56,15 @@ def observe(
     count_operators: bool = False,
     settle: bool = False,
     progress: Callable[[str], None] = lambda stage: None,
+    around_call: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> Recording:
     """The calls, which stay as they are, and then the inputs that `plan` names; by default those of `steady_plan`.
 
     `source` is the model that a candidate was built from. A candidate's exception is recorded. An eager side's is
     raised as ModelError, except in a repeat that nobody planned, which a model without `reset` need not take.
-    With `settle`, further passes follow while the side still compiles.
+    With `settle`, further passes follow while the side still compiles. `around_call` gets each call's number.
     """
-    observer = _Observer(side, calls, watch or Watch(), source, count_operators, progress)
+    observer = _Observer(side, calls, watch or Watch(), source, count_operators, progress, around_call)
     recording, declaration = observer.recording, side.declaration
     seed_everything()
     draws_on = side.subject.device if source is None else None
@@ -89,9 +90,14 @@ def observe(
     return recording
 
 
+def shape_of(call: CallRecord) -> str:
+    """Equal for calls that a compiler has no reason to tell apart."""
+    return repr((call.layouts, call.scalars, sorted(call.evidence.target_shapes)))
+
+
 def steady_plan(calls: list[CallRecord]) -> list[int]:
     """Which inputs to repeat, so that each is seen once its shapes are warm. Each pass begins at the first input."""
-    shapes = [repr((call.layouts, call.scalars, sorted(call.evidence.target_shapes))) for call in calls]
+    shapes = [shape_of(call) for call in calls]
     seen: Counter[str] = Counter()
     plan: list[int] = []
     waiting, length = set(range(len(calls))), len(calls)
@@ -115,9 +121,10 @@ class _Observer:
         source: Any,
         count_operators: bool,
         progress: Callable[[str], None],
+        around_call: Callable[[int], AbstractContextManager[object]],
     ) -> None:
         self.side, self.calls, self.watch, self.progress = side, calls, watch, progress
-        self.is_eager, self.count_operators = source is None, count_operators
+        self.is_eager, self.count_operators, self.around_call = source is None, count_operators, around_call
         holders = [side.model] if source is None else [side.model, source]
         self.state = State(holders, side.declaration.target, training=side.declaration.gradients)
         self.attributes, self.held = Attributes(holders), HeldOutputs()
@@ -142,7 +149,8 @@ class _Observer:
                 self.state.undo_training()
                 with blaming_the_model():
                     self.side.reset()
-            record = self._call(fresh[number - 1], CallRecord(number, repeat))
+            with self.around_call(number):
+                record = self._call(fresh[number - 1], CallRecord(number, repeat))
             if repeat:
                 _share_what_is_equal(record, self.recording.calls[number - 1])
             (self.recording.repeats if repeat else self.recording.calls).append(record)

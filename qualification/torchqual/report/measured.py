@@ -130,6 +130,29 @@ class Swept(Part):
     tried: list[str]
 
 
+class WrongKernel(Part):
+    kernels: Annotated[list[str], Meta(description="Several where only the last one's buffer is a value of the graph.")]
+    operators: list[str]
+    modules: Annotated[list[str], Meta(description="The one that does most of its work comes first.")]
+    file: str | None
+    line: Count | None
+    limit: Limit | None
+    mismatch: Annotated[str | None, Meta(description="What is wrong, where that is not a value.")]
+    call: Annotated[Count | None, Meta(description="Null for an input that was not declared.")] = None
+
+
+class Kernels(Part):
+    """A kernel counts once for each place in the generated code that launches it."""
+
+    total: Count
+    judged: Count
+    buffers: Annotated[Count, Meta(description="Comparisons made, over all shapes.")]
+    graphs: Count
+    shapes: Annotated[Count, Meta(description="Summed over the graphs.")]
+    seconds: Annotated[float, Meta(description="Of the pass over the declared calls.")]
+    wrong: list[WrongKernel]
+
+
 class Diagnosis(Part):
     stage: str | None
     subsystem: str | None
@@ -192,6 +215,7 @@ class Measured(Part, kw_only=True):
     other_errors: Annotated[list[MeanError] | None, Meta(description="Of the outputs beyond those 200.")] = None
     output_paths: Annotated[list[str] | None, Meta(description="Of every tensor that a call returned.")] = None
     lossy: Annotated[list[Output] | None, Meta(description="The lossy step in eager against full precision.")] = None
+    kernels: Kernels | None = None
     picture: Picture | None = None
     provenance: Provenance | None = None
     ranges: Annotated[dict[str, Span] | None, Meta(description="The sizes that each package accepts.")] = None

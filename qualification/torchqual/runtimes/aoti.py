@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -10,6 +10,7 @@ from unittest.mock import patch
 from torch import Tensor
 
 from torchqual._compat.aoti import watch_package_runs
+from torchqual._compat.kernels.cpp_wrapper import observing_packages
 from torchqual._util.errors import ContractError
 from torchqual._util.tree import map_tensors
 from torchqual.declare.runtime import Artifact, InputSpace, Observer, Runtime
@@ -29,6 +30,7 @@ class PackageRuntime(Runtime):
     def __init__(self) -> None:
         self.called: dict[Path, Package] = {}
         self.dispatchers: dict[Path, Dispatcher] = {}
+        self.runners: set[int] = set()
         self.inside_handle = False
         self.ran_without_handle = False
         """As a package does that the user loaded with torch's own loader."""
@@ -59,6 +61,7 @@ class PackageRuntime(Runtime):
         with (
             patch.object(Package, "__call__", calling),
             patch.object(Dispatcher, "__call__", dispatching),
+            observing_packages(observer.kernels, self.runners) if observer.kernels else nullcontext(),
             watch_package_runs(running),
         ):
             yield

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from torchqual._compat.inductor import watch_inductor_graphs
+from torchqual._compat.kernels.python_wrapper import observing_graphs
 from torchqual.declare.runtime import Observer, Runtime
 from torchqual.findings import Kind
 from torchqual.report.measured import Start
@@ -17,8 +18,13 @@ CHANGING = "; the graph or its settings differ between processes, as with a bake
 class InductorRuntime(Runtime):
     name = "inductor"
 
-    def watching(self, observer: Observer) -> AbstractContextManager[None]:
-        return watch_inductor_graphs(functools.partial(observer.counted, self.name))
+    @contextmanager
+    def watching(self, observer: Observer) -> Iterator[None]:
+        with (
+            observing_graphs(observer.kernels) if observer.kernels else nullcontext(),
+            watch_inductor_graphs(functools.partial(observer.counted, self.name)),
+        ):
+            yield
 
     def cache_variables(self, folder: Path) -> dict[str, str]:
         return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}

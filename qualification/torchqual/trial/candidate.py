@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from torchqual._compat.inductor import inductor_settings
+from torchqual._compat.kernels.mapping import mapping_kernels
 from torchqual._compat.tensors import FORWARD_HOOKS
 from torchqual._util.devices import seed_everything, synchronize
 from torchqual._util.errors import DeclarationError
@@ -22,6 +23,7 @@ from torchqual.record.evidence import Watch
 from torchqual.record.observe import observe
 from torchqual.record.recording import Recording
 from torchqual.record.reference import Reference
+from torchqual.trial.kernels.inspector import Inspector
 from torchqual.trial.stages import Blame, Progress, Stage, silent
 
 
@@ -30,7 +32,8 @@ class Candidate:
     side: Side
     source: Any
     """The model that the variant was given."""
-    watch: Watch = field(default_factory=Watch)
+    inspector: Inspector
+    watch: Watch
     watched: bool = True
     """Watching slows each call a little, so a candidate that is to be timed goes without."""
     aligned: bool = False
@@ -41,7 +44,8 @@ class Candidate:
     def build(
         cls, side: Side, variant: Variant, example: Example, *, watched: bool = True, aligned: bool = False
     ) -> "Candidate":
-        candidate = cls(side, side.model, watched=watched, aligned=aligned)
+        inspector = Inspector()
+        candidate = cls(side, side.model, inspector, Watch(inspector), watched=watched, aligned=aligned)
         seed_everything()
         started = time.perf_counter()
         with candidate.running(), torch.set_grad_enabled(side.declaration.gradients):
@@ -54,15 +58,17 @@ class Candidate:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Any call may compile."""
-        with ExitStack() as stack:
+        with ExitStack() as stack, mapping_kernels():
             if self.watched:
                 stack.enter_context(self.watch.active())
             if self.aligned:
                 stack.enter_context(inductor_settings({"fallback_random": True}))
             yield
 
-    def observe(self, calls: list[Arguments], reference: Reference, progress: Progress = silent) -> Recording:
-        """The calls that eager made, and more while it still compiles."""
+    def observe(
+        self, calls: list[Arguments], reference: Reference, progress: Progress = silent, *, further: bool = False
+    ) -> Recording:
+        """The calls that eager made, and more while it still compiles. In `further` ones, kernels are judged too."""
         with self.running():
             return observe(
                 self.side,
@@ -73,6 +79,7 @@ class Candidate:
                 count_operators=reference.eager.operators is not None,
                 settle=reference.eager.error is None,
                 progress=lambda call: progress(Stage(f"compiling and running {call}", Blame.VARIANT_IF_FATAL)),
+                around_call=(lambda _: self.inspector.judging()) if further else self.inspector.noting,
             )
 
 

@@ -9,6 +9,7 @@ from torchqual.declare.subject import Route
 from torchqual.declare.target import Arguments
 from torchqual.findings import CheckId, Finding, Kind
 from torchqual.judge import Judgement, judge
+from torchqual.judge.kernels import kernel_finding
 from torchqual.judge.lossy import Stepped, lossy_budget
 from torchqual.record.observe import ModelError
 from torchqual.record.recording import Recording
@@ -55,13 +56,15 @@ class Prober:
         setup.progress(Stage(f"resetting for {label}", Blame.VARIANT))
         candidate.side.reset()
         setup.progress(Stage(f"compiling and running at {label}", Blame.VARIANT_IF_FATAL))
-        recording = candidate.observe([call], reference)
+        known = len(candidate.inspector.wrong)
+        recording = candidate.observe([call], reference, further=True)
         setup.progress(Stage(f"comparing at {label}"))
         if degenerate:
             judgement = judge(setup.sides(recording, reference))
         else:
             judgement = setup.judge(recording, [call], reference, self.route)
         findings = [finding for finding in judgement.findings if self._counts(finding, judgement, degenerate)]
+        findings += map(kernel_finding, candidate.inspector.wrong[known:])
         findings += self._lossy_findings(reference.eager, exact, degenerate)
         gravest = min(findings, key=lambda finding: not finding.failed, default=None)
         if gravest and gravest.kind is Kind.NOTHING_COMPARED:

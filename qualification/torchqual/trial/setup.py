@@ -48,6 +48,10 @@ class Setup:
     store: Path
     """Where the variant's packages are noted. Nothing is shipped from a trial."""
     progress: Progress = silent
+    all_kernels: bool = False
+    """Whether kernels are judged at every precision, unless the class says otherwise."""
+    keep: Callable[[Judgement], None] = lambda judgement: None
+    """Is given what has been found so far, before a step that could end the process."""
     _scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)
 
     @classmethod
@@ -56,6 +60,12 @@ class Setup:
         subject, scratch = reference.settled(subject), tempfile.TemporaryDirectory(prefix="torchqual-")
         eager = LocalEager(subject, variant.step)
         return cls(subject, variant, reference, eager, exact or reference, Path(scratch.name), _scratch=scratch)
+
+    @property
+    def kernels(self) -> bool | None:
+        """None leaves it to the precision."""
+        declared = self.subject.declared.kernels
+        return (self.all_kernels or None) if declared is None else declared
 
     def start(self, *, watched: bool = True, aligned: bool = False) -> Started:
         self.progress(Stage("loading the model"))

@@ -11,6 +11,8 @@ from torchqual.judge import Judgement, judge
 from torchqual.judge.distribution import wrong_distributions
 from torchqual.record.draws import MOST_INPUTS, SEEDS, Place, record_draws
 from torchqual.record.observe import ModelError
+from torchqual.trial.kernels.inspection import inspect_kernels
+from torchqual.trial.kernels.inspector import Inspector
 from torchqual.trial.probe import Prober, RefusedError, why_no_further_inputs
 from torchqual.trial.setup import Setup, Started
 from torchqual.trial.stages import Blame, Stage
@@ -22,6 +24,8 @@ class Trial:
     started: Started
     """The build whose values were compared: for a random model, one that follows eager's streams."""
     judgement: Judgement
+    inspector: Inspector
+    """Of the build that ships."""
 
     @property
     def artifacts(self) -> list[Artifact]:
@@ -43,7 +47,8 @@ def judge_started(setup: Setup, started: Started) -> Trial:
     if setup.reference.random and not started.recording.error:
         trial = _judge_random(setup, started)
     else:
-        trial = Trial(setup, started, setup.judge(started.recording, started.calls))
+        trial = Trial(setup, started, setup.judge(started.recording, started.calls), started.candidate.inspector)
+        inspect_kernels(setup, started, trial.judgement)
     ran = started.recording.ran
     for runtime in started.candidate.watch.runtimes:
         trial.judgement.add(runtime.remarks(ran) if runtime.name in ran else ())
@@ -82,12 +87,14 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
     shipped = setup.judge(started.recording, started.calls, counts=None if follows_eager else counts)
     if draws and not shipped.failures:
         shipped.add(_distribution(setup, started))
+    inspect_kernels(setup, started, shipped)
+    inspector = started.candidate.inspector
     if follows_eager:
-        return Trial(setup, started, shipped)
+        return Trial(setup, started, shipped, inspector)
     if shipped.failures:
         wrong = {(finding.call, finding.path) for finding in shipped.failures if finding.numeric}
         shipped.measured = [each for each in shipped.measured if (each.call, each.output.path) in wrong]
-        return Trial(setup, started, shipped)
+        return Trial(setup, started, shipped, inspector)
     reset_compiler()
     aligned = setup.start(aligned=True)
     judgement = setup.judge(aligned.recording, aligned.calls)
@@ -102,8 +109,10 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
         "the model draws random numbers, so values were compared on a second build with fallback_random=True; "
         f"of the build that ships, structure, finiteness and side effects were judged, and {how}"
     )
-    judgement.add([*shipped.findings, Caveat(CaveatKind.RANDOM_DRAWS, text)])
-    return Trial(setup, aligned, judgement)
+    of_kernels = [each for each in shipped.caveats if each.kind is CaveatKind.KERNELS_NOT_JUDGED]
+    judgement.add([*shipped.findings, Caveat(CaveatKind.RANDOM_DRAWS, text), *of_kernels])
+    judgement.completed |= shipped.completed & {CheckId.KERNELS}
+    return Trial(setup, aligned, judgement, inspector)
 
 
 def _distribution(setup: Setup, started: Started) -> Iterator[Finding]:

@@ -24,6 +24,7 @@ from torch.export import ExportedProgram
 from torchqual._compat.aoti import compile_package, forget_traced_graphs, nodes_of, without_autocast, written_constants
 from torchqual._compat.caches import library_of, overriding_libraries, tensor_libraries
 from torchqual._compat.inductor import inductor_fingerprint
+from torchqual._compat.kernels import maps
 from torchqual._compat.settings import read_settings
 from torchqual._compat.tensors import children_of, pytree
 from torchqual._util.devices import triton_version
@@ -255,7 +256,7 @@ def package_key(
         read_settings(),
         (card, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability(), cpu_features()),
         triton_version(),
-        __version__,
+        (__version__, maps.FORMAT),
         uuid.uuid4() if opaque else _torchao_source() if libraries else None,
     ]
     return hash_text(repr(facts))

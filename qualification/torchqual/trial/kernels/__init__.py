@@ -1,0 +1,1 @@
+"""Judges each buffer that a compiled kernel writes, while the kernels run."""

@@ -1,0 +1,137 @@
+"""Decides which runs of which graphs to judge, and sums up what they showed."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from torchqual._compat.kernels.maps import KernelMap
+from torchqual._util.tree import host_copy, map_tensors
+from torchqual.judge.kernels import KernelEvidence
+from torchqual.record.kernels.operators import dtype_of, is_narrow
+from torchqual.record.kernels.pieces import Pieces
+from torchqual.report.measured import Kernels, WrongKernel
+from torchqual.trial.kernels.graph_run import Coverage, Fault, GraphRun
+
+MOST_WRONG = 3
+MOST_SHAPES = 16
+"""Of one graph. A decoder with a growing cache has a new one for each token."""
+MOST_KEPT_BYTES = 2**29
+
+
+@dataclass
+class _Graph:
+    room: int
+    """At how many more shapes it may be judged."""
+    first_call: int | None
+    coverage: Coverage = field(default_factory=Coverage)
+    shapes: set[object] = field(default_factory=set)
+    skipped: set[object] = field(default_factory=set)
+    pieces: Pieces | None = None
+
+
+class Inspector:
+    def __init__(self) -> None:
+        self.graphs: dict[KernelMap, _Graph] = {}
+        self.unmapped = False
+        self.in_force = False
+        """Whether this variant's kernels are to be judged. Otherwise they are only searched for an error's source."""
+        self.wanted = False
+        self.seconds = 0.0
+        self.wrong: list[WrongKernel] = []
+        self.first_fault: Fault | None = None
+        """With its tensors on the host, unless they are too large to keep."""
+        self._room = MOST_SHAPES
+        self._runs: list[GraphRun] = []
+        self._every_run = False
+        self._call: int | None = None
+
+    @property
+    def any_narrow(self) -> bool:
+        return any(is_narrow(dtype_of(step)) for graph in self.graphs for step in graph.steps)
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.in_force or bool(self.wrong)
+
+    @contextmanager
+    def noting(self, call: int) -> Iterator[None]:
+        """Only learns which graphs this call runs."""
+        self._call = call
+        yield
+
+    @contextmanager
+    def judging(self, *, call: int | None = None, every_run: bool = False) -> Iterator[None]:
+        """Each graph is judged once for each shape, or in `every_run` until a kernel is wrong."""
+        self.wanted = (self.in_force or every_run) and not self.wrong
+        self._call, self._every_run = call, every_run
+        try:
+            yield
+        finally:
+            errors, self._runs, self.wanted = [run.error for run in self._runs if run.error], [], False
+        if errors:
+            raise errors[0]
+
+    def allow_further_shapes(self, count: int) -> None:
+        self._room = count
+        for graph in self.graphs.values():
+            graph.room = count
+
+    def ran(self, graph: KernelMap | None) -> None:
+        if graph is None:
+            self.unmapped = True
+        elif graph not in self.graphs:
+            self.graphs[graph] = _Graph(self._room, self._call)
+
+    def begin(self, graph: KernelMap, variables: Mapping[str, object]) -> GraphRun | None:
+        known = self.graphs[graph]
+        given = (variables.get(name) for name in graph.inputs)
+        shape = tuple(
+            each.shape if isinstance(each, Tensor) else each for each in given if isinstance(each, Tensor | int)
+        )
+        if not self._every_run and (shape in known.shapes or known.room <= 0):
+            known.skipped.add(shape)
+            return None
+        known.room -= shape not in known.shapes
+        known.shapes.add(shape)
+        known.pieces = known.pieces or Pieces(graph)
+        self._runs.append(GraphRun(known.pieces, known.coverage, self._found))
+        return self._runs[-1]
+
+    def _found(self, fault: Fault) -> bool:
+        """Says whether to look for more in this run."""
+        kernel, self.wanted = replace(fault.kernel, call=self._call), False
+        size = sum(each.nbytes for each in (*fault.given.values(), fault.actual) if isinstance(each, Tensor))
+        if not self.wrong and size <= MOST_KEPT_BYTES:
+            self.first_fault = fault._replace(given=map_tensors(host_copy, fault.given), actual=host_copy(fault.actual))
+        if all((each.kernels, each.modules) != (kernel.kernels, kernel.modules) for each in self.wrong):
+            self.wrong.append(kernel)
+        return len(self.wrong) < MOST_WRONG
+
+    def evidence(self) -> KernelEvidence:
+        obstacles: Counter[str] = Counter()
+        for graph, known in self.graphs.items():
+            unseen = "no value of the graph shows what they write" if known.shapes else "no call ran them again"
+            for index, stop in enumerate(graph.stops):
+                if index in known.coverage.obstacles or index not in known.coverage.judged:
+                    obstacles[known.coverage.obstacles.get(index, unseen)] += len(stop.kernels)
+        total, graphs = sum(len(stop.kernels) for graph in self.graphs for stop in graph.stops), self.graphs.values()
+        figures = Kernels(
+            total=total,
+            judged=total - obstacles.total(),
+            buffers=sum(each.coverage.buffers for each in graphs),
+            graphs=len(graphs),
+            shapes=sum(len(each.shapes) for each in graphs),
+            seconds=self.seconds,
+            wrong=list(self.wrong),
+        )
+        return KernelEvidence(
+            figures,
+            obstacles=+obstacles,
+            unmapped=self.unmapped,
+            skipped_shapes=sum(len(each.skipped - each.shapes) for each in graphs),
+            other_bits=any(each.coverage.other_bits for each in graphs),
+        )
