@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Phase, Remark, check
 from torchqual.judge.sides import listed
 from torchqual.report.measured import Kernels, WrongKernel
+from torchqual.report.text import kernel_fault
 
 ID = CheckId.KERNELS
 NOT_JUDGED = "only Inductor's kernels are judged, and by default only in 16 bits or fewer; see `kernels = True`"
 LONGEST_NAME = 64
-STATISTICS = {"max": "an element is off by", "mean": "the mean error is", "gain": "the scale is off by"}
 
 
 @dataclass
@@ -61,12 +61,7 @@ def kernel_finding(kernel: WrongKernel) -> Finding:
 
 
 def describe(kernel: WrongKernel) -> str:
-    limit = kernel.limit
-    fault = kernel.mismatch
-    if limit:
-        where = f" at {limit.where}" if limit.where else ""
-        fault = f"{STATISTICS[limit.statistic]} {limit.measured:.3g}{where}, allowed {limit.allowed:.3g}"
-    return f"{place_of(kernel)}: {fault}"
+    return f"{place_of(kernel)}: {kernel_fault(kernel)}"
 
 
 def place_of(kernel: WrongKernel) -> str:

@@ -149,7 +149,8 @@ class Kernels(Part):
     buffers: Annotated[Count, Meta(description="Comparisons made, over all shapes.")]
     graphs: Count
     shapes: Annotated[Count, Meta(description="Summed over the graphs.")]
-    seconds: Annotated[float, Meta(description="Of the pass over the declared calls.")]
+    seconds: Annotated[float, Meta(description="What judging them took, the further calls included.")]
+    peak_bytes: Annotated[Count, Meta(description="On a GPU, what those calls took beyond the weights.")]
     wrong: list[WrongKernel]
 
 

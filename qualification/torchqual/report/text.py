@@ -2,6 +2,7 @@
 
 from torchqual.findings import Status
 from torchqual.findings.ids import ACCURACY_CHECKS
+from torchqual.report.measured import WrongKernel
 from torchqual.report.model import Report, Result, Verdict
 from torchqual.report.verdict import is_excused
 
@@ -74,7 +75,9 @@ def headline(report: Report) -> str:
     if report.verdict is not Verdict.QUALIFIED:
         return "✗ Failed: do not ship" if report.verdict is Verdict.FAILED else "? Incomplete: not proved"
     checks = [check for result in report.results if result.verdict is Verdict.QUALIFIED for check in result.checks]
-    if any(check.name in ACCURACY_CHECKS and check.status is not Status.HELD for check in checks):
+    if any(
+        check.name in ACCURACY_CHECKS and check.status not in (Status.HELD, Status.NOT_MEASURED) for check in checks
+    ):
         return "✓ Qualified on the selected checks only"
     words = "✓ Qualified, with caveats" if caveat_lines(report) else "✓ Qualified: may ship"
     return words + (", but for the known failures" if any(map(is_excused, report.results)) else "")
@@ -120,3 +123,10 @@ def left_out(report: Report) -> list[str]:
     groups["shards run"] = [f"{run.shard[0]}/{run.shard[1]}" for run in report.runs if run.shard]
     groups["variants deselected"] = [each.split("::", 1)[-1] for each in report.deselected]
     return [f"{title}: {', '.join(dict.fromkeys(names))}" for title, names in groups.items() if names]
+
+
+def kernel_fault(kernel: WrongKernel) -> str:
+    if not (limit := kernel.limit):
+        return kernel.mismatch or ""
+    what = {"max": "an element is off by", "gain": "the scale is off by"}.get(limit.statistic, "the mean error is")
+    return f"{what} {limit.measured:.3g}{f' at {limit.where}' if limit.where else ''}, allowed {limit.allowed:.3g}"

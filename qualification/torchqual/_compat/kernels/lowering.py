@@ -77,6 +77,7 @@ class Mapper:
                 operator="torch.ops.aten.reshape.default",
                 arguments=f"{bias}, {shape}",
                 reads=[bias],
+                shape=shape,
             )
             self.written.steps |= {bare.name: bare, shaped.name: shaped}
             self.lowered.append(_Lowered(bare.name, last[0], len(graph.operations)))

@@ -33,6 +33,8 @@ class Step(Struct, array_like=True):
     arguments: str = ""
     reads: list[str] = []
     dtype: str | None = None
+    shape: list[int] = []
+    """With -1 for a dynamic size."""
     order: list[int] = []
     """The axes as eager lays them out in memory, the outermost first."""
     module: str = ""

@@ -21,6 +21,7 @@ from torchqual._util.errors import first_line
 Call = Callable[..., Any]
 MAP = "\n# torchqual kernel map "
 ALIGNMENT = 16
+ALLOCATORS = ("empty_strided", "empty_strided_cpu", "empty_strided_cuda")
 
 _modules: dict[int, "_Module"] = {}
 """By the id of a CompiledFxGraph. An attribute of one would go into torch's caches."""
@@ -61,6 +62,18 @@ def observing_graphs(observer: KernelObserver) -> Iterator[None]:
 
     with watch_inductor_graphs(around):
         yield
+
+
+def _filled_with_nan(allocate: Call) -> Call:
+    """Memory that a kernel leaves unwritten often still holds the right values, from the call before."""
+
+    def filled(*args: Any, **kwargs: Any) -> Tensor:
+        tensor = allocate(*args, **kwargs)
+        if tensor.is_floating_point():
+            tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    return filled
 
 
 class _Module:
@@ -104,6 +117,7 @@ class _Module:
                 each.variable: own_copy(each.variable, given.get(each.variable)) for each in graph.stops[0].sightings
             }
             names = self.names | {name: own[name] for name in own.keys() - graph.inputs}
+            names |= {name: _filled_with_nan(names[name]) for name in ALLOCATORS if name in names}
             names["torchqual_see"] = follower.see
             follower.see(0, own)
             try:

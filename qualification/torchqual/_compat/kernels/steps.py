@@ -55,6 +55,7 @@ class WrittenGraph:
         step = self.steps[node.name] = Step(node.name, "", module=_module_of(node), source=_source_of(node))
         if isinstance(value := node.meta.get("val"), Tensor) and value.layout == torch.strided:
             step.dtype, step.order = str(value.dtype).removeprefix("torch."), _order_of(value)
+            step.shape = [size if isinstance(size, int) else -1 for size in value.shape]
         try:
             if node.op == "get_attr":
                 self._add_attribute(step, attrgetter(str(node.target))(module))

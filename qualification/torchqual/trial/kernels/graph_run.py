@@ -1,5 +1,6 @@
 """One run of one graph. Each piece starts from what the real kernels wrote, so no error carries over."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -45,14 +46,17 @@ class GraphRun:
         self.seen: dict[Key, Any] = {}
         self.written_inputs: dict[str, object] = {}
         self.over = False
+        self.seconds = 0.0
         self.error: Exception | None = None
 
     def see(self, stop: int, variables: Mapping[str, object]) -> None:
         if self.over:
             return
+        began = time.perf_counter()
         on_gpu = any(isinstance(each, Tensor) and each.is_cuda for each in self.seen.values())
         try:
             with torch.no_grad(), without_autocast(), turn(alone=False) if on_gpu and stop else nullcontext():
+                variables = self._with_unit_axes(stop, variables)
                 self._keep(stop, variables)
                 for piece in self.pieces.at[stop]:
                     if not self.over:
@@ -64,6 +68,8 @@ class GraphRun:
         self.seen = {
             key: value for key, value in self.seen.items() if self.pieces.last_use[key] > stop and not self.over
         }
+
+        self.seconds += time.perf_counter() - began
 
     def finish(self, results: Sequence[object]) -> None:
         last = len(self.graph.stops) - 1
@@ -84,6 +90,15 @@ class GraphRun:
         self.coverage.obstacles |= {
             stop: why for stop in range(len(self.graph.stops)) if stop not in self.coverage.judged
         }
+
+    def _with_unit_axes(self, stop: int, variables: Mapping[str, object]) -> dict[str, object]:
+        """Where the generated code finishes a sum itself, its result lacks them."""
+        found = {}
+        for sighting in self.graph.stops[stop].sightings:
+            value, shape = variables.get(sighting.variable), self.pieces.steps[sighting.step].shape
+            is_bare = isinstance(value, Tensor) and value.ndim == 1 and shape.count(1) == len(shape) - 1 > 0
+            found[sighting.variable] = value.reshape(shape) if is_bare and isinstance(value, Tensor) else value
+        return found
 
     def _keep(self, stop: int, variables: Mapping[str, object]) -> None:
         """A buffer is copied, since a later kernel may be given its memory."""

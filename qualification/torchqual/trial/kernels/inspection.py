@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+
 from torchqual._util.errors import first_line
 from torchqual.comparison.precision import TF32
 from torchqual.findings import CheckId, Finding, Kind, Note, Status
 from torchqual.judge import Judgement
 from torchqual.judge.kernels import KernelEvidence, kernels, place_of
 from torchqual.record.observe import ModelError, blaming_the_model, observe, shape_of
+from torchqual.trial.kernels.inspector import Inspector
 from torchqual.trial.setup import Setup, Started
 from torchqual.trial.stages import Stage
 
@@ -30,9 +33,9 @@ def inspect_kernels(setup: Setup, started: Started, judgement: Judgement) -> Non
     inspector.in_force = (is_narrow if asked is None else asked) and bool(inspector.graphs or inspector.unmapped)
     if inspector.graphs and asked is not False and (inspector.in_force or wrong):
         setup.keep(judgement)
-        began = time.perf_counter()
         try:
-            _further_pass(setup, started, wrong.call if wrong else None)
+            with _measuring(inspector, setup.subject.device):
+                _further_pass(setup, started, wrong.call if wrong else None)
         except ModelError as error:
             judgement.add([Note(f"the pass in which kernels are judged ended early, with {error}")])
         except Exception as error:  # what the outputs showed still stands
@@ -40,12 +43,23 @@ def inspect_kernels(setup: Setup, started: Started, judgement: Judgement) -> Non
             text = f"raised {first_line(error)}, while judging the kernels; `kernels = False` leaves that out"
             judgement.add([Finding(CheckId.KERNELS, Kind.INTERNAL, text, status=Status.INCOMPLETE)])
             return
-        inspector.seconds = time.perf_counter() - began
         inspector.allow_further_shapes(FURTHER_SHAPES)
     evidence = inspector.evidence()
     if wrong:
         judgement.findings[judgement.findings.index(wrong)] = replace(wrong, location=_location(evidence))
     judgement.run(kernels, evidence if inspector.has_verdict else KernelEvidence(opted_out=asked is False))
+
+
+@contextmanager
+def _measuring(inspector: Inspector, device: torch.device) -> Iterator[None]:
+    began, held = time.perf_counter(), 0
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        held = torch.cuda.memory_allocated(device)
+    yield
+    inspector.seconds = time.perf_counter() - began
+    if device.type == "cuda":
+        inspector.peak_bytes = torch.cuda.max_memory_allocated(device) - held
 
 
 def _further_pass(setup: Setup, started: Started, failing: int | None) -> None:

@@ -40,7 +40,7 @@ class Inspector:
         self.in_force = False
         """Whether this variant's kernels are to be judged. Otherwise they are only searched for an error's source."""
         self.wanted = False
-        self.seconds = 0.0
+        self.seconds, self.peak_bytes = 0.0, 0
         self.wrong: list[WrongKernel] = []
         self.first_fault: Fault | None = None
         """With its tensors on the host, unless they are too large to keep."""
@@ -71,6 +71,7 @@ class Inspector:
         try:
             yield
         finally:
+            self.seconds += sum(run.seconds for run in self._runs)
             errors, self._runs, self.wanted = [run.error for run in self._runs if run.error], [], False
         if errors:
             raise errors[0]
@@ -126,6 +127,7 @@ class Inspector:
             graphs=len(graphs),
             shapes=sum(len(each.shapes) for each in graphs),
             seconds=self.seconds,
+            peak_bytes=self.peak_bytes,
             wrong=list(self.wrong),
         )
         return KernelEvidence(
