@@ -78,6 +78,7 @@ def main() -> int:
     parser.add_argument("--programs", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="cases whose names have this text; ^ marks the start")
+    parser.add_argument("--no-faults", action="store_true", help="count only false alarms, which is much quicker")
     parser.add_argument("--device")
     parser.add_argument("--log", type=Path, help="a JSON line for each case")
     args = parser.parse_args()
@@ -90,7 +91,9 @@ def main() -> int:
                 continue
             try:
                 with frozen_heap():
-                    record = Record(group, name, score(Subject(kind, device, options), variant))
+                    record = Record(
+                        group, name, score(Subject(kind, device, options), variant, faults=not args.no_faults)
+                    )
             except Exception as error:
                 traceback.print_exc()
                 record = Record(group, name, None, repr(error)[:300])
@@ -102,6 +105,8 @@ def main() -> int:
     if not records:
         parser.error(f"no case that can run on {device} has {args.only!r} in its name")
     print(*table(records), sep="\n")
+    judged, total = map(sum, zip((0, 0), *(each.score.kernels for each in records if each.score), strict=True))
+    print(f"Kernels judged: {judged} of {total}")
     return int(any(map(mistakes, records)))
 
 

@@ -51,6 +51,8 @@ class Score:
     """For "correct" and for each fault, which gates passed it."""
     used: float
     findings: list[str]
+    kernels: tuple[int, int]
+    """How many were judged, and of how many."""
 
 
 class RememberedNoise(LocalEager):
@@ -69,12 +71,13 @@ class RememberedNoise(LocalEager):
         return self.drawn[key]
 
 
-def score(subject: Subject, variant: Variant) -> Score:
+def score(subject: Subject, variant: Variant, *, faults: bool = True) -> Score:
     reference = record_reference(subject, variant.step)
     if (golden := reference.golden) is None:
         raise RuntimeError(f"faults cannot be sized: {reference.why_no_golden}")
     setup = Setup.here(subject, variant, reference)
     setup.eager = RememberedNoise(setup.subject, variant.step)
+    setup.all_kernels = True
     trial = run_trial(setup)
     recorded, calls = trial.started.recording, trial.started.calls
     if recorded.error:
@@ -100,7 +103,7 @@ def score(subject: Subject, variant: Variant) -> Score:
         return verdicts
 
     results = {"correct": passed(recorded, trial.judgement)}
-    for part, path in targets:
+    for part, path in targets if faults else ():
         pairs = [
             (getattr(one, part)[path], getattr(other, part)[path])
             for one, other in zip(reference.eager.calls, golden.calls, strict=True)
@@ -114,4 +117,6 @@ def score(subject: Subject, variant: Variant) -> Score:
             label = name if part == "outputs" else f"{name} in the {path}"
             results[label] = passed(replace(recorded, calls=[spoilt, *rest]), judgement)
     used = max(output.nearest.used for *_, output in trial.judgement.measured if output.nearest)
-    return Score(results, used, [str(each) for each in trial.judgement.findings[:3]])
+    kernels = trial.inspector.evidence().figures
+    assert kernels
+    return Score(results, used, [str(each) for each in trial.judgement.findings[:3]], (kernels.judged, kernels.total))

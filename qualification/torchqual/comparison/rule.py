@@ -119,6 +119,9 @@ def direct_limits(
     mean, p99, largest = (share * size + least_step(dtype) for share in precision.direct)
     if measured.noise is None:  # else `size` describes a golden that is not believed
         largest = max(largest, 4 * precision.floor * precision.eps * measured.size.max)
+    elif scale and measured.noise.rms <= GROSS * measured.size.rms:
+        # A noisy gradient has a few elements far above its RMS, and so has its noise.
+        largest = max(largest, MEAN * measured.noise.max)
     allowed = {
         name: max([limit, *(REPEAT * room(repeat.count) * getattr(repeat, name) for repeat in repeats)])
         for name, limit in (("mean", mean), ("p99", p99), ("max", largest))

@@ -128,5 +128,7 @@ def left_out(report: Report) -> list[str]:
 def kernel_fault(kernel: WrongKernel) -> str:
     if not (limit := kernel.limit):
         return kernel.mismatch or ""
+    if limit.measured > 1e307:
+        return f"it gives NaN or infinity, or leaves memory unwritten, at {limit.where}"
     what = {"max": "an element is off by", "gain": "the scale is off by"}.get(limit.statistic, "the mean error is")
     return f"{what} {limit.measured:.3g}{f' at {limit.where}' if limit.where else ''}, allowed {limit.allowed:.3g}"

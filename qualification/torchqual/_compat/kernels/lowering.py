@@ -106,6 +106,7 @@ class Stops:
         self.sighted: dict[str, list[Sighting]] = defaultdict(list)
         self.sources: dict[str, set[str]] = {}
         self.inlined: dict[str, set[str]] = {}
+        self.narrow: set[str] = set()
         self.lines_seen: dict[Any, int] = {}
         self.nodes: list[Any] = []
         self.writers = _writers(graph)
@@ -159,8 +160,10 @@ class Stops:
                 writers = [writer for _, writer in self.writers.get(buffer, [])]
                 later = writers[writers.index(name) + 1 :] if name in writers else writers
                 if names.isdisjoint(later) and buffer not in wrapper.freed and not self._is_removed(buffer):
-                    self.sighted[name].append(Sighting(buffer, step, [], []))
+                    self.sighted[name].append(Sighting(buffer, step))
             stop.sightings += self.sighted[name]
+        steps = self.mapper.written.steps
+        self.narrow |= {each.step for each in stop.sightings if steps[each.step].dtype in ("float16", "bfloat16")}
         if stop.sightings:
             wrapper.writeline(f"{wrapper.comment} {MARK} {len(self.stops)}")
         self.stops.append(stop)
@@ -185,7 +188,7 @@ class Stops:
             for sighting in sightings:
                 self._trace(sighting, [operation], own=True)
         variables = dict(zip(written.inputs, graph.graph_input_names, strict=True)) | self.mapper.variables
-        self.stops[0].sightings = [Sighting(variable, step, [], []) for step, variable in variables.items()]
+        self.stops[0].sightings = [Sighting(variable, step) for step, variable in variables.items()]
         self.stops.append(Stop([], list(self._last_sightings(variables))))
         donated = [name for name, each in graph.graph_inputs_original.items() if isinstance(each, ir.DonatedBuffer)]
         overwritten = {*self.writers, *graph.mutated_inputs, *graph.mutated_buffers, *donated}
@@ -205,12 +208,12 @@ class Stops:
         for index, (step, result) in enumerate(zip(written.results, self.graph.graph_outputs, strict=True)):
             if step and written.steps[step].dtype and isinstance(result, ir.IRNode):
                 buffers = [self.graph.try_get_buffer(name) for name in result.get_read_names()]
-                yield self._trace(Sighting(result_variable(index), step, [], []), self._last_writers(buffers))
+                yield self._trace(Sighting(result_variable(index), step), self._last_writers(buffers))
         seen = {sighting.step for stop in self.stops for sighting in stop.sightings}
         for name, step in written.final.items():
             if name in variables and step not in seen:
                 operations = [writer for _, writer in self.writers.get(variables[name], [])]
-                yield self._trace(Sighting(variables[name], step, [], []), operations)
+                yield self._trace(Sighting(variables[name], step), operations)
 
     def _last_writers(self, buffers: list[Any]) -> list[str]:
         found = []
@@ -222,29 +225,30 @@ class Stops:
         return found
 
     def _trace(self, sighting: Sighting, operations: list[str], *, own: bool = False) -> Sighting:
-        """Back from these operations, through the buffers that are not seen, to those that are."""
-        through, loaded, pending = set(operations if own else ()), set(), list(operations)
-        if own:
-            pending = [source for name in operations for source in self.sources[name]]
+        """Back from these operations, through the buffers that are not seen, to those that are loaded."""
+        through, loaded = set[str](), set[str]()
+        pending = [(name, own) for name in operations]
         while pending:
-            name = pending.pop()
+            name, is_fused = pending.pop()
             if name in through or name not in self.stop_of:
                 continue
-            if self.sighted.get(name):
+            if self.sighted.get(name) and not is_fused:
                 loaded.add(name)
-            else:
-                through.add(name)
-                pending += self.sources[name]
-        stops = {self.stop_of[name] for name in through}
+                continue
+            through.add(name)
+            pending += [(source, self._is_handed_over(source, name)) for source in self.sources[name]]
         inlined = {step for name in through for step in self.inlined[name]}
-        sighting.stops = sorted(stops)
-        sighting.read = sorted(
-            (self.stop_of[name], each.step)
-            for name in loaded
-            for each in self.sighted[name]
-            if self.stop_of[name] not in stops and each.step not in inlined
-        )
+        inlined |= {each.step for name in through for each in self.sighted.get(name, ())}
+        sighting.stops = sorted({self.stop_of[name] for name in through})
+        sighting.recomputed = sorted(inlined & self.narrow - {sighting.step})
+        seen = ((self.stop_of[name], each.step) for name in loaded for each in self.sighted[name])
+        sighting.read = sorted(key for key in seen if key[1] not in sighting.recomputed)
         return sighting
+
+    def _is_handed_over(self, source: str, reader: str) -> bool:
+        """Inside one kernel, a value of 16 bits may be stored rounded, and go on unrounded."""
+        is_narrow = any(each.step in self.narrow for each in self.sighted.get(source, ()))
+        return is_narrow and self.stop_of[source] == self.stop_of[reader]
 
 
 def _unboxed(value: Any) -> Any:

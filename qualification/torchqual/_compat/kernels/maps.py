@@ -50,10 +50,12 @@ class Sighting(Struct, array_like=True):
 
     variable: str
     step: str
-    stops: list[int]
+    stops: list[int] = []
     """The stops whose kernels it answers for."""
-    read: list[tuple[int, str]]
-    """Stop and step of the sightings that those kernels load, and do not compute again at their own precision."""
+    read: list[tuple[int, str]] = []
+    """Stop and step of the sightings that those kernels load as they were written."""
+    recomputed: list[str] = []
+    """The steps that were seen in 16 bits, but that those kernels may hold in fp32, having computed them."""
 
 
 class Stop(Struct, array_like=True):

@@ -138,9 +138,10 @@ class Evaluation:
             return 0.0
         if role is not Role.ACCUMULATES:
             return self.least_unit
-        if name in operators.factors_of(step):
-            # Their products are summed in fp32. Only a GPU's libraries may round a few partial sums on the way.
-            unit = unit / 4 if self.on_gpu else 0.0
+        if operators.name_of(step) in operators.MATMULS and not self.on_gpu:
+            unit = 0.0
+        elif name in operators.factors_of(step):
+            unit /= 4  # the products are summed in fp32, but a library may round a few partial sums on the way
         running_sum = self.least_unit * max(1.0, math.sqrt(self.terms.get(step.name, 1)) / 4)
         return min(max(unit, running_sum, TF32 if self._uses_tf32 and operators.is_product(step) else 0.0), BFLOAT16)
 

@@ -15,6 +15,7 @@ from torchqual._compat.tensors import is_operator, writes_in_place
 
 NAMES = {"torch": torch, "operator": operator, "math": math, "inf": math.inf, "nan": math.nan}
 """What a step's source may name, beside other steps."""
+MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 class Role(Enum):
@@ -115,7 +116,7 @@ def factors_of(step: Step) -> list[str]:
     """The two operands that a matmul or a convolution multiplies."""
     if name_of(step) in ("addmm", "baddbmm"):
         return step.reads[1:]
-    return step.reads[:2] if name_of(step) in ("mm", "bmm", "convolution") else []
+    return step.reads[:2] if name_of(step) in (*MATMULS, "convolution") else []
 
 
 def leaves_scratch(step: Step) -> bool:

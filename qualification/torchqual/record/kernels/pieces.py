@@ -1,6 +1,6 @@
 """A graph, cut into a piece for each buffer that its kernels write."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torchqual._compat.kernels.maps import KernelMap, Sighting, Step
@@ -20,7 +20,7 @@ class Piece:
     given: dict[str, Key] = field(default_factory=dict)
     """Where it starts: by step, the values that earlier kernels wrote, and the graph's inputs."""
     inexact: set[str] = field(default_factory=set)
-    """Those of them that the kernel may hold unrounded, having computed them itself."""
+    """Those of them that the kernel is not known to load, and so may hold unrounded."""
     functions: dict[str, str] = field(default_factory=dict)
     obstacle: str | None = None
     """Why it cannot be run."""
@@ -52,32 +52,34 @@ class Pieces:
         return is_later_result and leaves_scratch(self.steps[step.reads[0]])
 
     def _piece(self, sighting: Sighting) -> Piece:
+        piece = self._cut_out(sighting, sighting.recomputed)
+        if piece.obstacle and sighting.recomputed:
+            piece = self._cut_out(sighting, [])
+        # A result that has been judged, or a view of one. To compare it, each would be held twice until the end.
+        is_judged = not sighting.stops and (sighting.step in self.latest or not piece.computing)
+        return Piece(sighting) if is_judged else piece
+
+    def _cut_out(self, sighting: Sighting, recomputed: list[str]) -> Piece:
         piece, read = Piece(sighting), {step: (stop, step) for stop, step in sighting.read}
-        for name in self._ancestors(sighting.step, read):
-            step = self.steps[name]
+
+        def start_of(name: str) -> Key | None:
+            key = read.get(name) or self.latest.get(name)
+            is_computed = name in recomputed or (name == sighting.step and name not in read)
+            return None if key and key[0] and is_computed else key
+
+        for name in self._ancestors(sighting.step, start_of):
             if name in self.graph.functions:
                 piece.functions[name] = self.graph.functions[name]
-            elif key := self._cut(name, sighting.step, read):
+            elif key := start_of(name):
                 piece.given[name] = key
                 if key[0] and name not in read:
                     piece.inexact.add(name)
             else:
-                piece.steps.append(step)
-        piece.obstacle = _obstacle(piece.steps)
-        if piece.obstacle:
-            piece.given = {}
-        elif sighting.step in self.latest and not sighting.stops:
-            return Piece(sighting)  # a result that has been judged
-        elif not (piece.computing or sighting.stops):
-            # A view of what has been judged. To compare it, every result would be held twice until the end.
-            return Piece(sighting)
-        return piece
+                piece.steps.append(self.steps[name])
+        obstacle = _obstacle(piece.steps)
+        return Piece(sighting, piece.steps, obstacle=obstacle) if obstacle else piece
 
-    def _cut(self, name: str, target: str, read: Mapping[str, Key]) -> Key | None:
-        key = read.get(name) or self.latest.get(name)
-        return key if name != target or name in read or (key and not key[0]) else None
-
-    def _ancestors(self, target: str, read: Mapping[str, Key]) -> Iterator[str]:
+    def _ancestors(self, target: str, start_of: Callable[[str], Key | None]) -> Iterator[str]:
         """Each after those that it reads. A loop, since a graph may be deeper than Python's stack."""
         pending, seen = [(target, False)], set()
         while pending:
@@ -87,7 +89,7 @@ class Pieces:
             elif name not in seen:
                 seen.add(name)
                 pending.append((name, True))
-                if not self._cut(name, target, read):
+                if not start_of(name):
                     pending += [(each, False) for each in reversed(self.steps[name].reads)]
 
 

@@ -133,7 +133,9 @@ class GraphRun:
             self._report(piece, given, actual, fault)
 
     def _report(self, piece: Piece, given: Mapping[str, Any], actual: Tensor, fault: Limit | str) -> None:
-        stops = piece.sighting.stops or [stop for stop, _ in piece.sighting.read]
+        # A concatenation has no kernel of its own: those before it write into its memory.
+        own, before = piece.sighting.stops, dict.fromkeys(stop for stop, _ in piece.sighting.read)
+        stops = own if any(self.graph.stops[stop].kernels for stop in own) else before
         kernels = [name for stop in stops for name in self.graph.stops[stop].kernels]
         devices = {name: str(each.device) for name, each in given.items() if isinstance(each, Tensor)}
         self.over = not self.found(Fault(wrong_kernel(piece, kernels, fault), piece, given, actual, devices))
