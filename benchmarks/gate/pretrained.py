@@ -1,7 +1,7 @@
 """Pretrained models of different families, on real inputs."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +64,8 @@ class Wrapped(nn.Module):
         return self.call(self.inner, x)
 
 
-def pretrained(name: str, dtype: torch.dtype, family: Family | None = None) -> type[Declaration]:
-    family = family or MODELS[name]
+def pretrained(name: str, dtype: torch.dtype, families: Mapping[str, Family] = MODELS) -> type[Declaration]:
+    family = families[name]
     library, _, loader = family.loader.partition(".")
     sample = family.sample(name)
 

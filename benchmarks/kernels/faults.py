@@ -51,7 +51,7 @@ class Outcome:
 
 
 def outcomes(name: str, device: torch.device, only: str) -> list[Outcome]:
-    subject = Subject(pretrained(name, torch.bfloat16, FAMILIES[name]), device)
+    subject = Subject(pretrained(name, torch.bfloat16, FAMILIES), device)
     reference, found = record_reference(subject), []
     reference.eager.repeats.clear()  # a planted fault is in every call, and 16-bit products are slow on some CPUs
     noise = RememberedNoise(reference.settled(subject), inductor().step)

@@ -274,3 +274,19 @@ def test_counting_in_a_window_gives_the_figures_of_counting_every_bin(monkeypatc
         monkeypatch.setattr("torchqual.comparison.measure.counts_in_window", lambda *_, answer=windowed: answer)
         found.append(compare(candidate, eager, golden=golden))
     assert found[0].outputs == found[1].outputs
+
+
+def test_a_noisy_gradient_may_have_the_tail_of_its_own_noise():
+    torch.manual_seed(0)
+    golden = torch.randn(20_000)
+    golden[:3] = 30
+
+    def noisy(sign):
+        values = golden * (1 + 0.02 * torch.randn_like(golden))
+        values[:3] += sign * 12
+        return values.bfloat16()
+
+    eager, candidate = noisy(1), noisy(0.5)
+    assert compare(candidate, eager, golden=golden, scale=1.0).passed
+    candidate[7] += 40
+    assert not compare(candidate, eager, golden=golden, scale=1.0).passed

@@ -43,8 +43,8 @@ def planted(fault):
     return build
 
 
-def trial(declared, build):
-    subject, variant = declared if isinstance(declared, Subject) else Subject(declared, CPU), Variant(build)
+def trial(declared, build, device=CPU):
+    subject, variant = declared if isinstance(declared, Subject) else Subject(declared, device), Variant(build)
     exact = record_reference(subject)
     reference = record_reference(subject, variant.step, exact) if variant.lossy else exact
     return run_trial(Setup.here(subject, variant, reference, exact))

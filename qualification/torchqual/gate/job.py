@@ -24,6 +24,7 @@ class GateJob:
     cache: Path | None
     device: torch.device
     settings: Any
+    kernels: bool | None = None
 
 
 class Validated(NamedTuple):

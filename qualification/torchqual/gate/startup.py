@@ -56,6 +56,7 @@ def startup_gate(
     run: Callable[..., Any] | None = None,
     target: str = "forward",
     bounds: Bounds | None = None,
+    kernels: bool | None = None,
     dynamic_shapes: Any = None,
     options: Mapping[str, Any] | None = None,
     strict: bool = False,
@@ -67,9 +68,9 @@ def startup_gate(
     """Put an AOTInductor package in the place of `model`'s target, if it matches eager on `inputs`.
 
     `recipe` is any recipe that makes a package; by default `aoti(dynamic_shapes, options)`. `inputs`,
-    `run(model, *args, **kwargs)`, `target` and `bounds` are as on a Qualification. If the worker fails, the model stays
-    as it was, and with `strict` GateError is raised. `lease` decorates the step that needs the GPU. `keep` names
-    weights of the target that the pipeline also uses directly. TORCHQUAL_GATE=0 turns the gate off.
+    `run(model, *args, **kwargs)`, `target`, `bounds` and `kernels` are as on a Qualification. If the worker fails, the
+    model stays as it was, and with `strict` GateError is raised. `lease` decorates the step that needs the GPU. `keep`
+    names weights of the target that the pipeline also uses directly. TORCHQUAL_GATE=0 turns the gate off.
     """
     if os.environ.get(SWITCH, "").strip().lower() in ("0", "off", "false", "no"):
         logger.info("back end: eager (%s is off)", SWITCH)
@@ -87,7 +88,7 @@ def startup_gate(
     devices = [tensor.device for tensor in (*weights_of(owner).values(), *tensors_in(calls).values())]
     device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
     cache_folder = None if cache is None else Path(cache).resolve()
-    job = GateJob(calls, run, target, bounds, variant, keep, cache_folder, device, read_settings())
+    job = GateJob(calls, run, target, bounds, variant, keep, cache_folder, device, read_settings(), kernels)
 
     def build_and_validate() -> Validated:
         return _run_worker(model, job, timeout)

@@ -92,7 +92,7 @@ def _hidden_by_the_pipeline(trial: Trial) -> Iterator[Finding]:
 
 def _declaration_of(job: GateJob, copies: Copies) -> type[Declaration]:
     class Gated(Declaration):
-        target, bounds = job.target, job.bounds
+        target, bounds, kernels = job.target, job.bounds, job.kernels
 
         def model(self, device: torch.device) -> Any:
             return copies.fresh()

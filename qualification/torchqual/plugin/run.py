@@ -87,6 +87,7 @@ class Run:
         flags = [f"--qualify-device={self.device.type}"] + [
             f"--qualify-option={key}={json.dumps(value)}" for key, value in shown.items() if value and key != "device"
         ]
+        flags += ["--qualify-kernels"] if self.settings.kernels else []
         for nodeid, items in by_class.items():
             node = collect.class_of(items[0])
             own = [item for item in selected if item.parent and item.parent.nodeid == nodeid]

@@ -108,6 +108,8 @@ def _checks(now: Result, before: Result) -> Iterator[Change]:
             yield Topic.VANISHED.change(f"the check {name} has vanished")
     if now.output_paths is not None and (lost := sorted(set(before.output_paths or ()) - set(now.output_paths))):
         yield Topic.VANISHED.change(f"outputs have vanished: {', '.join(lost[:5])}")
+    if before.kernels and not before.kernels.wrong and now.calls_made == now.calls is not None and not now.kernels:
+        yield Topic.VANISHED.change("its kernels were judged, and now are not")
     if now.calls is not None and now.calls < (before.calls or 0):
         yield Topic.VANISHED.change(f"inputs have vanished: {now.calls} calls, was {before.calls}")
 

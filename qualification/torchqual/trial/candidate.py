@@ -14,7 +14,7 @@ from torchqual._compat.tensors import FORWARD_HOOKS
 from torchqual._util.devices import seed_everything, synchronize
 from torchqual._util.errors import DeclarationError
 from torchqual.declare.subject import Side
-from torchqual.declare.target import Arguments, locate, stand_in
+from torchqual.declare.target import Arguments, locate, modules_of, stand_in
 from torchqual.declare.variant import Example, Variant
 from torchqual.recipes.packages.dispatcher import Dispatcher
 from torchqual.recipes.packages.handle import Package
@@ -44,7 +44,8 @@ class Candidate:
     def build(
         cls, side: Side, variant: Variant, example: Example, *, watched: bool = True, aligned: bool = False
     ) -> "Candidate":
-        inspector = Inspector()
+        roots = modules_of(side.model).items()
+        inspector = Inspector([prefix + name for prefix, root in roots for name, _ in root.named_modules()])
         candidate = cls(side, side.model, inspector, Watch(inspector), watched=watched, aligned=aligned)
         seed_everything()
         started = time.perf_counter()

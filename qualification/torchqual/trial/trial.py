@@ -11,7 +11,7 @@ from torchqual.judge import Judgement, judge
 from torchqual.judge.distribution import wrong_distributions
 from torchqual.record.draws import MOST_INPUTS, SEEDS, Place, record_draws
 from torchqual.record.observe import ModelError
-from torchqual.trial.kernels.inspection import inspect_kernels
+from torchqual.trial.inspection import inspect_kernels
 from torchqual.trial.kernels.inspector import Inspector
 from torchqual.trial.probe import Prober, RefusedError, why_no_further_inputs
 from torchqual.trial.setup import Setup, Started

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ POINTER = "torchqual_observer"
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 _RUN = re.compile(r"^void AOTInductorModel::run_impl\(", re.MULTILINE)
 _DECLARED = re.compile(r"(?:RAIIAtenTensorHandle|auto&?) (\w+)")
+_one_at_a_time = threading.RLock()
 _SUPPORT = """extern "C" {
 __attribute__((visibility("default"))) void (*%(pointer)s)(const char*, int, const AtenTensorHandle*) = nullptr;
 }
@@ -77,7 +79,7 @@ def observing_packages(observer: KernelObserver, known: set[int]) -> Iterator[No
                 return run(runner, *args, **kwargs)
             known.add(id(runner))
             listener = _Listener(observer)
-            with _pointing_at(_Callback(listener.heard)):
+            with _one_at_a_time, _pointing_at(_Callback(listener.heard)):
                 results = run(runner, *args, **kwargs)
             listener.finish(results)
             return results
@@ -91,11 +93,14 @@ def observing_packages(observer: KernelObserver, known: set[int]) -> Iterator[No
 class _Listener:
     def __init__(self, observer: KernelObserver) -> None:
         self.observer = observer
+        self.thread = threading.get_ident()
         self.graph: KernelMap | None = None
         self.follower: GraphObserver | None = None
         self.error: BaseException | None = None
 
     def heard(self, text: int, stop: int, handles: Any) -> None:
+        if threading.get_ident() != self.thread:  # another package, which nobody observes
+            return
         try:
             if not stop:
                 self.graph = decode(ctypes.string_at(text).decode())

@@ -21,7 +21,8 @@ MARK = "torchqual stop"
 class Source(Struct, array_like=True, frozen=True):
     file: str
     line: int
-    text: str
+    digest: int
+    """Of that line's text, which a package must not give away."""
 
 
 class Step(Struct, array_like=True):
@@ -99,6 +100,10 @@ class KernelObserver(Protocol):
 
     def begin(self, graph: KernelMap, variables: Mapping[str, object]) -> GraphObserver | None:
         """`variables` are those of the first stop."""
+
+
+def digest_of(line: str) -> int:
+    return zlib.crc32(line.strip().encode(errors="replace"))
 
 
 def result_variable(index: int) -> str:

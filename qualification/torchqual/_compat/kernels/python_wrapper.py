@@ -50,7 +50,7 @@ def observing_graphs(observer: KernelObserver) -> Iterator[None]:
         @functools.wraps(call)
         def observed(compiled: Any, inputs: Sequence[Any]) -> Any:
             module = _modules.get(id(compiled))
-            observer.ran(module and module.map)
+            observer.ran(module.map if module else None)
             run = module.observe(inputs, observer) if module and observer.wanted else None
             results = call(compiled, inputs)
             if run:

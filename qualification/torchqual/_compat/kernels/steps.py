@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torchqual._compat.kernels.maps import Source, Step
+from torchqual._compat.kernels.maps import Source, Step, digest_of
 
 UNKNOWN = "?"
 MOST_LITERAL = 64
@@ -138,7 +138,7 @@ def _text(value: object, renamed: Mapping[str, str]) -> str:
 
 def _order_of(tensor: Tensor) -> list[int]:
     # A hint adds no guard. A size that depends on data has none, and is taken to be large.
-    strides = [each if isinstance(each, int) else each.node.hint or 2**62 for each in tensor.stride()]  # type: ignore[attr-defined]
+    strides = [each if isinstance(each, int) else each.node.hint or 2**62 for each in tensor.stride()]
     return sorted(range(tensor.ndim), key=lambda axis: -(strides[axis] or 2**63))
 
 
@@ -170,4 +170,4 @@ def _users_frame(trace: str) -> Source | None:
     if not frames:
         return None
     file, line = (own or frames)[-1]
-    return Source(file, int(line), linecache.getline(file, int(line)).strip())
+    return Source(file, int(line), digest_of(linecache.getline(file, int(line))))

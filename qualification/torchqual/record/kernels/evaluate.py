@@ -156,7 +156,7 @@ class Evaluation:
         return {name: step for step in self.piece.steps for name in step.reads}
 
     def _run(self, apply: Apply) -> Tensor:
-        values = {name: self.names[name] for name in self.piece.functions} | dict(self.given)
+        values: dict[str, Any] = {name: self.names[name] for name in self.piece.functions} | dict(self.given)
         readers = Counter(name for step in self.piece.steps for name in step.reads)
         for step in self.piece.steps:
             values[step.name] = apply(step, values)

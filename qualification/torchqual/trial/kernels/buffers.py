@@ -1,12 +1,12 @@
 """One buffer against its piece of the graph."""
 
 import linecache
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from torchqual._compat.kernels.maps import Source
+from torchqual._compat.kernels.maps import Source, digest_of
 from torchqual._util.devices import is_out_of_memory
 from torchqual._util.errors import first_line
 from torchqual.comparison.envelope import MOST_SAMPLES, Envelope
@@ -65,14 +65,25 @@ def wrong_kernel(piece: Piece, kernels: list[str], fault: Limit | str) -> WrongK
         kernels=kernels,
         operators=list(dict.fromkeys(name_of(step) for step in steps)) or ["copy"],
         modules=list(dict.fromkeys(step.module for step in steps if step.module)),
-        file=source and source.file,
-        line=source and _line_today(source),
+        file=source.file if source else None,
+        line=_line_today(source) if source else None,
         limit=fault if isinstance(fault, Limit) else None,
         mismatch=fault if isinstance(fault, str) else None,
     )
 
 
+def full_name(path: str, modules: Collection[str]) -> str:
+    """A graph names a module from whatever was compiled, and a package's from a wrapper around that."""
+    for name in (path, path.partition(".")[2]):
+        matches = [each for each in modules if each == name] or [each for each in modules if each.endswith(f".{name}")]
+        if name and matches:
+            return matches[0] if len(matches) == 1 else name
+    return path
+
+
 def _line_today(source: Source) -> int:
     """A map from a cache is as old as its graph, and the file may have been edited around that line since."""
-    numbers = [number for number, text in enumerate(linecache.getlines(source.file), 1) if text.strip() == source.text]
+    numbers = [
+        number for number, text in enumerate(linecache.getlines(source.file), 1) if digest_of(text) == source.digest
+    ]
     return min(numbers, key=lambda number: abs(number - source.line), default=source.line)

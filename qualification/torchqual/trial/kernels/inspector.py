@@ -1,7 +1,7 @@
 """Decides which runs of which graphs to judge, and sums up what they showed."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -14,12 +14,14 @@ from torchqual.judge.kernels import KernelEvidence
 from torchqual.record.kernels.operators import dtype_of, is_narrow
 from torchqual.record.kernels.pieces import Pieces
 from torchqual.report.measured import Kernels, WrongKernel
+from torchqual.trial.kernels.buffers import full_name
 from torchqual.trial.kernels.graph_run import Coverage, Fault, GraphRun
 
 MOST_WRONG = 3
 MOST_SHAPES = 16
 """Of one graph. A decoder with a growing cache has a new one for each token."""
 MOST_KEPT_BYTES = 2**29
+NOT_RUN_AGAIN = "a further pass over the inputs did not reach them; if the model has state, define `reset`"
 
 
 @dataclass
@@ -34,7 +36,9 @@ class _Graph:
 
 
 class Inspector:
-    def __init__(self) -> None:
+    def __init__(self, modules: Collection[str]) -> None:
+        self.modules = modules
+        """The names of the eager model's."""
         self.graphs: dict[KernelMap, _Graph] = {}
         self.unmapped = False
         self.in_force = False
@@ -104,10 +108,13 @@ class Inspector:
 
     def _found(self, fault: Fault) -> bool:
         """Says whether to look for more in this run."""
-        kernel, self.wanted = replace(fault.kernel, call=self._call), False
+        modules = [full_name(path, self.modules) for path in fault.kernel.modules]
+        kernel, self.wanted = replace(fault.kernel, modules=modules, call=self._call), False
         size = sum(each.nbytes for each in (*fault.given.values(), fault.actual) if isinstance(each, Tensor))
         if not self.wrong and size <= MOST_KEPT_BYTES:
-            self.first_fault = fault._replace(given=map_tensors(host_copy, fault.given), actual=host_copy(fault.actual))
+            self.first_fault = fault._replace(
+                kernel=kernel, given=map_tensors(host_copy, fault.given), actual=host_copy(fault.actual)
+            )
         if all((each.kernels, each.modules) != (kernel.kernels, kernel.modules) for each in self.wrong):
             self.wrong.append(kernel)
         return len(self.wrong) < MOST_WRONG
@@ -115,7 +122,7 @@ class Inspector:
     def evidence(self) -> KernelEvidence:
         obstacles: Counter[str] = Counter()
         for graph, known in self.graphs.items():
-            unseen = "no value of the graph shows what they write" if known.shapes else "no call ran them again"
+            unseen = "no value of the graph shows what they write" if known.shapes else NOT_RUN_AGAIN
             for index, stop in enumerate(graph.stops):
                 if index in known.coverage.obstacles or index not in known.coverage.judged:
                     obstacles[known.coverage.obstacles.get(index, unseen)] += len(stop.kernels)

@@ -31,7 +31,8 @@ def inspect_kernels(setup: Setup, started: Started, judgement: Judgement) -> Non
     wrong = next((each for each in judgement.failures if each.check in LOCATED and each.call), None)
     is_narrow = (precision.eps >= TF32.eps and precision is not TF32) or inspector.any_narrow
     inspector.in_force = (is_narrow if asked is None else asked) and bool(inspector.graphs or inspector.unmapped)
-    if inspector.graphs and asked is not False and (inspector.in_force or wrong):
+    # Where eager could not repeat a call, as with a full cache, compiled code might end the process.
+    if inspector.graphs and asked is not False and (inspector.in_force or wrong) and not setup.reference.eager.error:
         setup.keep(judgement)
         try:
             with _measuring(inspector, setup.subject.device):
