@@ -46,6 +46,25 @@ def test_a_gradient_that_is_always_zero_gets_a_caveat(start, expected):
     assert (kinds(found), caveats(found)) == (set(), expected)
 
 
+class MostlyIdle(nn.Linear):
+    def __init__(self, residue=0.0):
+        super().__init__(16, 8, bias=False)
+        self.idle, self.residue = nn.ParameterList(torch.ones(8) for _ in range(3)), residue
+
+    def forward(self, x):
+        return super().forward(x) + self.residue * sum(self.idle)
+
+
+@pytest.mark.parametrize(("residue", "expected"), [(1e-9, set()), (1e-2, {("gradients", "gradient")})])
+def test_gradients_that_are_zero_do_not_set_the_scale_of_rounding(residue, expected):
+    def build(model, example):
+        model.residue = residue
+        return traced(model)
+
+    found = kinds(judged(declare(MostlyIdle, gradients=True), build))
+    assert {each for each in found if each[0] == "gradients"} == expected
+
+
 class Learner(nn.Linear):
     rate = 0.1
 

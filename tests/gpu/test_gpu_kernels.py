@@ -4,12 +4,15 @@ import pytest
 import torch
 from kernel_toys import assert_all_judged, figures, in_backward, scaled, spoilt, transformer
 from torch import nn
-from trials import declare, trial
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from trials import declare, kinds, trial
 
 from fixtures.kernel_faults import FAULTS
 from torchqual import aoti, inductor
 from torchqual._compat.inductor import watch_kernel_timing
+from torchqual.findings import CheckId, Kind
 from torchqual.plugin.environment import resolve_device
+from torchqual.runtimes.freshness import never_stale
 from torchqual.trial import inspection
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -23,8 +26,18 @@ def cuda():
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_found_in_its_block(cuda, fault):
-    wrong = figures(trial(transformer(cuda), spoilt(FAULTS[fault]), cuda)).wrong
-    assert wrong[0].modules[0].startswith("blocks.1")
+    found = trial(transformer(cuda), spoilt(FAULTS[fault]), cuda)
+    assert kinds(found.judgement) == {(CheckId.KERNELS, Kind.KERNEL)}
+    assert figures(found).wrong[0].modules[0].startswith("blocks.1")
+
+
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_each_attention_library_is_judged(cuda, backend):
+    # torch's own cache keys leave the choice out.
+    with sdpa_kernel([getattr(SDPBackend, backend), SDPBackend.MATH]), never_stale(began_empty=False):
+        assert_all_judged(trial(transformer(cuda), inductor(), cuda))
+        wrong = figures(trial(transformer(cuda), spoilt(FAULTS["attention scale 5% off"]), cuda)).wrong
+    assert backend.lower() in wrong[0].operators[0]
 
 
 def test_templates_are_judged_as_they_were_tuned(cuda, monkeypatch):

@@ -68,6 +68,12 @@ def test_a_value_that_is_not_finite_passes_only_where_the_graph_has_it(wide, val
     assert not broken(actual, wide)
 
 
+def test_a_wide_run_that_breaks_down_excuses_nothing(wide):
+    written = wide.bfloat16()
+    found = Envelope(2 * written, written, torch.full_like(wide, torch.nan), BF16)
+    assert not any(limit.held for limit in found.limits(final=False))
+
+
 def test_an_integer_may_differ_only_where_a_shaken_run_does():
     wide, actual = torch.tensor([1, 2, 3]), torch.tensor([1, 7, 3])
     for shaken, passes in (([1, 4, 3], True), ([0, 2, 3], False)):

@@ -46,6 +46,7 @@ class Envelope:
             sample if self.sampled == actual.numel() else torch.cat([sample, *self._suspects(actual, written, wide)])
         )
         self.actual, self.written, self.wide = map(self._kept, (actual, written, wide))
+        self.wide = torch.where(self.wide.isnan(), self.written, self.wide)
         self.error = _distance(self.actual, self.written, self.wide)
         self.last_place = self._last_place(self.wide)
         self.reach = torch.zeros_like(self.error)
@@ -141,7 +142,7 @@ def _real(tensor: Tensor) -> Tensor:
 def _distance(actual: Tensor, written: Tensor, wide: Tensor) -> Tensor:
     """From the nearer reference: a kernel may round as the graph does, or keep its precision."""
     nearer = torch.fmin((actual - written).abs_(), (actual - wide).abs_()).nan_to_num_(math.inf, math.inf)
-    return nearer.masked_fill_((actual == written) | (actual == wide) | written.isnan() | wide.isnan(), 0)
+    return nearer.masked_fill_((actual == written) | (actual == wide) | written.isnan(), 0)
 
 
 def _shares(errors: Tensor, allowed: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ def leave_kernel_script(folder: Path, inspector: Inspector, settings: Mapping[st
     if not (fault := inspector.first_fault):
         return [f"no script was written for the wrong kernel: its tensors are over {MOST_KEPT_BYTES // 2**20} MiB"]
     tensors = {name: value for name, value in fault.given.items() if isinstance(value, Tensor)}
-    torch.save({"inputs": tensors, "written": fault.actual}, private_folder(folder) / "kernel.pt")
+    torch.save({"inputs": tensors, "wrong": fault.actual, "wide": fault.wide}, private_folder(folder) / "kernel.pt")
     template = jinja2.Template(
         Path(__file__).with_name("kernel_script.py.jinja").read_text(), keep_trailing_newline=True, trim_blocks=True
     )

@@ -55,7 +55,7 @@ def _presence(ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
 
 def _values(sides: Sides, ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
     zeros = {path: value.new_zeros(()).expand_as(value) for path, value in (ours.gradients | theirs.gradients).items()}
-    sizes = sorted(_typical_size(value) for value in theirs.gradients.values() if value.numel())
+    sizes = sorted(size for value in theirs.gradients.values() if value.numel() and (size := _typical_size(value)))
     comparison = sides.compare(
         ID,
         ours,

@@ -241,12 +241,12 @@ def _defined(step: Step, result: Any) -> Any:
 
 
 def _narrowed(value: Any, dtype: Any, like: Any) -> Any:
-    if not (isinstance(value, Tensor) and isinstance(dtype, torch.dtype)) or value.dtype == dtype:
+    """A library may insist on the strides that the graph gave its operands."""
+    if not (isinstance(value, Tensor) and isinstance(dtype, torch.dtype)) or (value is like and value.dtype == dtype):
         return value
-    if 0 in like.stride():
-        return value.to(dtype)
-    # A library may insist on the strides that the graph gave its operands.
-    return value.new_empty_strided(like.shape, like.stride(), dtype=dtype).copy_(value)
+    own = tuple(slice(None) if stride else slice(1) for stride in like.stride())
+    narrow = value.new_empty_strided(like[own].shape, like[own].stride(), dtype=dtype)
+    return narrow.copy_(value[own]).expand(like.shape)
 
 
 def _is_inexact(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """One operator of a graph at a higher precision."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,10 +11,15 @@ from torchqual._compat.kernels.maps import Step
 from torchqual._compat.tensors import is_operator, named_arguments, pytree
 from torchqual.record.kernels.operators import Role, function_of, is_fp8, is_torchs_own, name_of, role_of
 
+_OF_A_LIBRARY = re.compile(r"^_(?!unsafe_|scaled_mm$|scaled_dot_product_flash_attention_for_cpu)|cudnn|miopen|mkldnn")
+
 
 def applies(step: Step) -> bool:
-    reinterprets_bits = step.operator == "torch.ops.aten.view.dtype" or name_of(step) == "_foreach_copy"
-    return (is_torchs_own(step) or name_of(step) == "flex_attention") and not reinterprets_bits
+    """Not to a direct call of a library, which may misread another dtype: cuDNN's attention takes fp32 for fp16."""
+    name = name_of(step)
+    is_direct = role_of(step) is Role.ACCUMULATES and _OF_A_LIBRARY.search(name)
+    reinterprets_bits = step.operator == "torch.ops.aten.view.dtype"
+    return (is_torchs_own(step) or name == "flex_attention") and not (is_direct or reinterprets_bits)
 
 
 def call(step: Step, args: Sequence[Any], kwargs: Mapping[str, Any], high: torch.dtype) -> Any:

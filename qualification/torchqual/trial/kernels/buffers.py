@@ -2,6 +2,7 @@
 
 import linecache
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -46,6 +47,15 @@ def broken_limit(piece: Piece, given: Mapping[str, Any], actual: Tensor) -> Limi
             raise UnjudgedError(OUT_OF_MEMORY) from None
         raise
     return max(broken, key=lambda limit: limit.used, default=None)
+
+
+def widely(piece: Piece, given: Mapping[str, Any]) -> Tensor | None:
+    """The piece's result at a higher precision, rounded once."""
+    evaluation = Evaluation(piece, given)
+    with suppress(UnjudgedError):
+        dtype = _running(evaluation.written).dtype
+        return _running(evaluation.wide).to(dtype)
+    return None
 
 
 def _running(run: Any, *args: int) -> Any:

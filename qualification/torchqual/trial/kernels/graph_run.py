@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Fault(NamedTuple):
     actual: Tensor
     devices: Mapping[str, str]
     """Of the given tensors."""
+    wide: Tensor | None = None
 
 
 @dataclass
@@ -40,11 +41,12 @@ class Coverage:
 
 
 class GraphRun:
-    def __init__(self, pieces: Pieces, coverage: Coverage, found: Callable[[Fault], bool]) -> None:
-        """`found` says whether to go on."""
+    def __init__(self, pieces: Pieces, coverage: Coverage, found: Callable[[Fault], bool], *, is_tuned: bool) -> None:
+        """`found` says whether to go on. A graph that is not yet tuned needs turns of its own at the device."""
         self.pieces, self.graph, self.coverage, self.found = pieces, pieces.graph, coverage, found
         self.seen: dict[Key, Any] = {}
         self.written_inputs: dict[str, object] = {}
+        self.is_tuned, self.on_gpu, self.turn = is_tuned, False, ExitStack()
         self.over = False
         self.seconds = 0.0
         self.error: Exception | None = None
@@ -53,9 +55,12 @@ class GraphRun:
         if self.over:
             return
         began = time.perf_counter()
-        on_gpu = any(isinstance(each, Tensor) and each.is_cuda for each in self.seen.values())
+        if not stop:
+            self.on_gpu = any(isinstance(each, Tensor) and each.is_cuda for each in variables.values())
+            if self.on_gpu and self.is_tuned:  # one wait for the whole run, and not one after each kernel
+                self.turn.enter_context(turn(alone=False))
         try:
-            with torch.no_grad(), without_autocast(), turn(alone=False) if on_gpu and stop else nullcontext():
+            with torch.no_grad(), without_autocast(), turn(alone=False) if self.on_gpu and stop else nullcontext():
                 variables = self._with_unit_axes(stop, variables)
                 self._keep(stop, variables)
                 for piece in self.pieces.at[stop]:
@@ -75,6 +80,7 @@ class GraphRun:
         last = len(self.graph.stops) - 1
         self.see(last, {result_variable(index): each for index, each in enumerate(results)} | self.written_inputs)
         self.written_inputs = {}
+        self.turn.close()
 
     def compare_runs(self, observed: Sequence[object], unobserved: Sequence[object]) -> None:
         defined = {piece.sighting.variable for piece in self.pieces.at[-1]}
@@ -87,6 +93,7 @@ class GraphRun:
 
     def abandon(self, why: str) -> None:
         self.over, self.seen = True, {}
+        self.turn.close()
         self.coverage.obstacles |= {
             stop: why for stop in range(len(self.graph.stops)) if stop not in self.coverage.judged
         }

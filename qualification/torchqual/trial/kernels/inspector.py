@@ -14,7 +14,7 @@ from torchqual.judge.kernels import KernelEvidence
 from torchqual.record.kernels.operators import dtype_of, is_narrow
 from torchqual.record.kernels.pieces import Pieces
 from torchqual.report.measured import Kernels, WrongKernel
-from torchqual.trial.kernels.buffers import full_name
+from torchqual.trial.kernels.buffers import full_name, widely
 from torchqual.trial.kernels.graph_run import Coverage, Fault, GraphRun
 
 MOST_WRONG = 3
@@ -33,6 +33,7 @@ class _Graph:
     shapes: set[object] = field(default_factory=set)
     skipped: set[object] = field(default_factory=set)
     pieces: Pieces | None = None
+    runs: int = 0
 
 
 class Inspector:
@@ -75,7 +76,9 @@ class Inspector:
         try:
             yield
         finally:
-            self.seconds += sum(run.seconds for run in self._runs)
+            for run in self._runs:
+                run.turn.close()  # a package that raised has not finished its run
+                self.seconds += run.seconds
             errors, self._runs, self.wanted = [run.error for run in self._runs if run.error], [], False
         if errors:
             raise errors[0]
@@ -88,8 +91,10 @@ class Inspector:
     def ran(self, graph: KernelMap | None) -> None:
         if graph is None:
             self.unmapped = True
-        elif graph not in self.graphs:
+            return
+        if graph not in self.graphs:
             self.graphs[graph] = _Graph(self._room, self._call)
+        self.graphs[graph].runs += 1
 
     def begin(self, graph: KernelMap, variables: Mapping[str, object]) -> GraphRun | None:
         known = self.graphs[graph]
@@ -103,7 +108,7 @@ class Inspector:
         known.room -= shape not in known.shapes
         known.shapes.add(shape)
         known.pieces = known.pieces or Pieces(graph)
-        self._runs.append(GraphRun(known.pieces, known.coverage, self._found))
+        self._runs.append(GraphRun(known.pieces, known.coverage, self._found, is_tuned=known.runs > 1))
         return self._runs[-1]
 
     def _found(self, fault: Fault) -> bool:
@@ -112,9 +117,9 @@ class Inspector:
         kernel, self.wanted = replace(fault.kernel, modules=modules, call=self._call), False
         size = sum(each.nbytes for each in (*fault.given.values(), fault.actual) if isinstance(each, Tensor))
         if not self.wrong and size <= MOST_KEPT_BYTES:
-            self.first_fault = fault._replace(
-                kernel=kernel, given=map_tensors(host_copy, fault.given), actual=host_copy(fault.actual)
-            )
+            wide = widely(fault.piece, fault.given) if kernel.limit else None
+            given, actual, wide = map_tensors(host_copy, (fault.given, fault.actual, wide))
+            self.first_fault = Fault(kernel, fault.piece, given, actual, fault.devices, wide)
         if all((each.kernels, each.modules) != (kernel.kernels, kernel.modules) for each in self.wrong):
             self.wrong.append(kernel)
         return len(self.wrong) < MOST_WRONG
