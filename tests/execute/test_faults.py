@@ -37,6 +37,27 @@ def survivors(folder):
     return psutil.wait_procs([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)], timeout=10)[1]
 
 
+def test_an_idle_pool_does_not_keep_a_finished_build_waiting(tmp_path):
+    write(
+        tmp_path,
+        """
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        pools = []
+
+        def with_a_pool(model, example):
+            pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            pools[0].submit(abs, 1).result()
+            return traced(model, example)
+
+        class Pooled(Net):
+            variants = {"pooled": with_a_pool}
+        """,
+    )
+    assert qualify(tmp_path, *UNTIMED, "--qualify-timeout=90", children=True).verdicts == {"pooled": "qualified"}
+
+
 def test_a_crash_costs_only_its_own_variant_and_check(tmp_path):
     write(
         tmp_path,

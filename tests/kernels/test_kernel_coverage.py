@@ -109,6 +109,22 @@ def test_ties_masks_and_computed_indices_raise_no_alarm():
     assert not figures(found).wrong
 
 
+def test_a_small_step_of_a_fused_sum_is_judged_at_its_own_scale():
+    def tanh_is_off(graph):
+        (tanh,) = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+        with graph.inserting_after(tanh):
+            scaled = graph.call_function(torch.ops.aten.mul.Tensor, (tanh, 1.01))
+        scaled.meta = dict(tanh.meta)
+        next(user for user in tanh.users if user is not scaled).replace_input_with(tanh, scaled)
+
+    declared = of(lambda x, y: 2 * x + y.tanh(), (32, 32), (32, 32))
+    assert_all_judged(trial(declared, inductor()))
+    assert_all_judged(trial(declared, inductor(options={"emulate_precision_casts": True})))
+    (wrong,) = figures(trial(declared, with_pass(tanh_is_off))).wrong
+    assert wrong.operators[0] == "tanh"
+    assert wrong.limit.measured == pytest.approx(0.01, rel=0.2)
+
+
 def test_memory_that_a_kernel_leaves_unwritten_is_found():
     def skips_the_last_element(source):
         return re.sub(r"x0\s*<\s*static_cast<int64_t>\(4099L\)", "x0 < static_cast<int64_t>(4096L)", source)

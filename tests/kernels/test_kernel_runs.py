@@ -50,12 +50,12 @@ def test_a_wrong_kernel_leaves_a_script_that_needs_torch_alone(project):
     ran = qualify(project, *UNTIMED, "-k", "Bad")
     result = ran.result("bad")
     assert result.kernels.wrong[0].modules == ["1"]
-    assert result.kernels.wrong[0].kernels[0] in result.reason
+    assert result.kernels.wrong[0].kernels[-1] in result.reason
     assert result.kernels.wrong[0].kernels[0] in (ran.folder / "qualification.html").read_text()
 
     script = (ran.folder / result.failure_folder / "kernel.py").resolve()
     harness = f"""
-import runpy, sys, torch._inductor.config
+import runpy, sys, unittest.mock, torch._inductor.config
 sys.modules["torchqual"] = None
 torch._inductor.config.fx_graph_cache = False
 def status():
@@ -64,8 +64,12 @@ def status():
         runpy.run_path({str(script)!r})
     except SystemExit as end:
         return end.code
-sound = status()
+def statuses():
+    with_inputs = status()
+    with unittest.mock.patch("torch.load", lambda file: None):
+        return [with_inputs, status()]
+sound = statuses()
 import bug
-sys.exit(10 * sound + status())
+assert (sound, statuses()) == ([0, 0], [1, 1])
 """
-    assert subprocess.run([sys.executable, "-c", harness], cwd=project).returncode == 1
+    subprocess.run([sys.executable, "-c", harness], cwd=project, check=True)

@@ -18,6 +18,10 @@ AS_WRITTEN = 4.0, 2.0
 """Multiples of the worst and the mean error of the piece as written, where a library rounds more than is expected."""
 DEVIATIONS = 6
 SAMPLE = 2**21
+NUDGE = 2**-6
+"""The share by which a step is scaled, to see what that does to the buffer."""
+UNLIKE = 0.02
+"""Of the elements. A kernel that keeps fp32 throughout parts from the wide run in far fewer."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,36 @@ class Envelope:
             limits += [self._mean_limit(own), self._gain_limit(final)]
         return limits
 
+    def is_unlike_both(self) -> bool:
+        """Whether a 16-bit buffer has neither the piece's roundings nor its last rounding alone."""
+        if self.dtype not in (torch.float16, torch.bfloat16):
+            return False
+        actual, written, rounded = (
+            each[: self.sampled] for each in (self.actual, self.written, self.wide.to(self.dtype))
+        )
+        return float(((actual != written) & (actual != rounded) & ~written.isnan()).float().mean()) > UNLIKE
+
+    def step_limit(self, nudged: Tensor) -> tuple[Limit, float]:
+        """The error of scale in one step that fits the buffer best, and how much of its error that explains."""
+
+        def weighted(values: Tensor) -> Tensor:
+            return (values[: self.sampled] * self.weights).nan_to_num_(0, 0, 0).clamp_(-1, 1)
+
+        effect = weighted(self._kept(_real(nudged).to(self.wide.device)) - self.wide) / NUDGE
+        size, rounded = effect.square().sum().clamp_min(1e-30), self.wide.to(self.dtype).to(self.working)
+        parts, own = (weighted(each - rounded) * effect / size for each in (self.actual, self.written))
+        # One rounding that all elements share passes, and so does what hardly changes the buffer.
+        unit, share = torch.finfo(self.dtype).eps, float((size * self.sampled).sqrt() / self.total)
+        least = max(unit / 2, unit / 16 / share)
+        allowed = least + float(2 * own.sum().abs() + DEVIATIONS * self._chance(parts))
+        measured = abs(float(parts.sum()))
+        return Limit("gain", measured, allowed, Basis.RULE), measured * float(size.sqrt())
+
+    def _chance(self, parts: Tensor) -> Tensor:
+        """The standard deviation of their sum, if rounding made them. Equal elements, as in padding, round alike."""
+        _, groups = self.wide[: self.sampled].abs().nan_to_num_(0).unique(return_inverse=True)
+        return torch.zeros_like(parts).index_add_(0, groups, parts).square().sum().sqrt()
+
     def _element_limit(self, own: Tensor | None) -> Limit:
         allowed = self.last_place + ELEMENT * self.reach
         shares = _shares(self.error, allowed)
@@ -101,13 +135,10 @@ class Envelope:
         """Rounding errors cancel over many elements, so a wrong scale shows even where it is far below a last place."""
         rounded = self.wide.to(self.dtype).to(self.working)
         gains = self._gains(self.actual, rounded)
-        chance = gains
-        if final:  # equal elements, as in padding, round alike
-            _, groups = self.wide[: self.sampled].abs().nan_to_num_(0).unique(return_inverse=True)
-            chance = torch.zeros_like(gains).index_add_(0, groups, gains)
+        chance = self._chance(gains) if final else gains.square().sum().sqrt()
         shaken = torch.stack(self.shaken_gains).square().mean().sqrt() if final else 0.0
         own = self._gains(self.written, rounded).sum().abs()
-        allowed = self.rounding.gain + float(2 * own + DEVIATIONS * (chance.square().sum().sqrt() + shaken))
+        allowed = self.rounding.gain + float(2 * own + DEVIATIONS * (chance + shaken))
         return Limit("gain", abs(float(gains.sum())), allowed, Basis.RULE)
 
     def _gains(self, values: Tensor, reference: Tensor) -> Tensor:

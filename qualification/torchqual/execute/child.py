@@ -1,6 +1,7 @@
 """The child process: one phase of one variant."""
 
 import atexit
+import multiprocessing
 import os
 import sys
 import time
@@ -31,6 +32,8 @@ def main(job: Job) -> None:
 
 if __name__ == "__main__":
     main(read_pickle(Path(sys.argv[1])))
+    for process in multiprocessing.active_children():  # or an exit handler waits for an idle worker of a pool
+        process.kill()
     # Exit handlers must run, to remove extracted packages; a thread that the variant left must not keep us waiting.
     atexit._run_exitfuncs()
     os._exit(0)

@@ -1,6 +1,7 @@
 """A wrong kernel's piece of the graph, as a script that needs torch alone."""
 
 import pprint
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def leave_kernel_script(folder: Path, inspector: Inspector, settings: Mapping[st
     if not (fault := inspector.first_fault):
         return [f"no script was written for the wrong kernel: its tensors are over {MOST_KEPT_BYTES // 2**20} MiB"]
     tensors = {name: value for name, value in fault.given.items() if isinstance(value, Tensor)}
-    torch.save({"inputs": tensors, "wrong": fault.actual, "wide": fault.wide}, private_folder(folder) / "kernel.pt")
+    torch.save({"inputs": tensors, "wrong": fault.actual}, private_folder(folder) / "kernel.pt")
     template = jinja2.Template(
         Path(__file__).with_name("kernel_script.py.jinja").read_text(), keep_trailing_newline=True, trim_blocks=True
     )
@@ -27,6 +28,7 @@ def leave_kernel_script(folder: Path, inspector: Inspector, settings: Mapping[st
         version=str(torch.__version__),
         finding=repr(describe(fault.kernel)),
         piece=fault.piece,
+        steps={step.name: re.sub(r"torch\.b?float16", r"wide or \g<0>", step.expression) for step in fault.piece.steps},
         numbers={name: repr(value) for name, value in fault.given.items() if name not in tensors},
         inputs={
             name: f"{list(each.shape)}, {list(each.stride())}, {each.dtype}, {fault.devices[name]!r}"

@@ -11,7 +11,6 @@ from torchqual.report.text import kernel_fault
 
 ID = CheckId.KERNELS
 NOT_JUDGED = "only Inductor's kernels are judged, and by default only in 16 bits or fewer; see `kernels = True`"
-LONGEST_NAME = 64
 
 
 @dataclass
@@ -65,13 +64,14 @@ def describe(kernel: WrongKernel) -> str:
 
 
 def place_of(kernel: WrongKernel) -> str:
-    # Inductor names a kernel after every operator that it fused, and then gives it a number.
-    names = (
-        name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 8]}...{name[-5:]}" for name in kernel.kernels
-    )
-    place = f"{listed(names) or 'the calling code'} ({listed(kernel.operators, 6)})"
+    *earlier, last = kernel.kernels or ["the code that calls the kernels"]
+    parts = [f"{last} ({listed(kernel.operators, 6)})" + (" of the backward pass" if kernel.backward else "")]
     if kernel.modules:
-        place += f" in {kernel.modules[0]}"
+        parts[0] += f" in module {kernel.modules[0]}"
     if others := kernel.modules[1:]:
-        place += f", fused with {listed(others)}"
-    return place + (f", from {kernel.file}:{kernel.line}" if kernel.file else "")
+        parts.append(f"fused with {listed(others)}")
+    if kernel.file:
+        parts.append(f"from {kernel.file}:{kernel.line}")
+    if earlier:
+        parts.append(f"judged together with {listed(earlier[::-1], 1)}")
+    return ", ".join(parts)

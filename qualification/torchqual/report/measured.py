@@ -136,6 +136,7 @@ class WrongKernel(Part):
     modules: Annotated[list[str], Meta(description="The one that does most of its work comes first.")]
     file: str | None
     line: Count | None
+    backward: bool
     limit: Limit | None
     mismatch: Annotated[str | None, Meta(description="What is wrong, where that is not a value.")]
     call: Annotated[Count | None, Meta(description="Null for an input that was not declared.")] = None

@@ -130,5 +130,8 @@ def kernel_fault(kernel: WrongKernel) -> str:
         return kernel.mismatch or ""
     if limit.measured > 1e307:
         return f"it gives NaN or infinity, or leaves memory unwritten, at {limit.where}"
-    what = {"max": "an element is off by", "gain": "the scale is off by"}.get(limit.statistic, "the mean error is")
-    return f"{what} {limit.measured:.3g}{f' at {limit.where}' if limit.where else ''}, allowed {limit.allowed:.3g}"
+    if limit.statistic == "gain":
+        return f"the scale is off by {100 * limit.measured:.3g}%, allowed {100 * limit.allowed:.3g}%"
+    if limit.statistic == "max":
+        return f"an element is off by {limit.measured:.3g} at {limit.where}, allowed {limit.allowed:.3g}"
+    return f"the mean error is {limit.measured:.3g}, allowed {limit.allowed:.3g}"

@@ -200,6 +200,7 @@ class Stops:
             functions=written.functions,
             inputs=list(graph.graph_input_names),
             overwritten=[variable for variable in variables.values() if variable in overwritten],
+            backward=bool(graph.is_backward),
             stops=self.stops,
         )
 

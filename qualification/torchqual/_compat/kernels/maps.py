@@ -74,6 +74,7 @@ class KernelMap(Struct, eq=False):
     """The variables that the graph is called with, in order."""
     overwritten: list[str]
     """The inputs and constants that the kernels write to."""
+    backward: bool
     stops: list[Stop]
     """The first sees the inputs and constants, before any kernel. The last sees the results, after all of them."""
 

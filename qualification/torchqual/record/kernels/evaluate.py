@@ -67,6 +67,16 @@ class Evaluation:
         with without_tf32() if self._uses_tf32 else nullcontext():
             return self._run(self._call_wide)
 
+    def scaled(self, changed: Step, factor: float) -> Tensor:
+        """At the higher precision, with one step's result multiplied."""
+
+        def apply(step: Step, values: dict[str, Any]) -> Any:
+            result = self._call_wide(step, values)
+            is_changed = step is changed and _is_inexact(result) and not is_fp8(result.dtype)
+            return result.to(torch.promote_types(result.dtype, self.high)) * factor if is_changed else result
+
+        return self._run(apply)
+
     def shaken(self, sample: int) -> Tensor:
         """At the higher precision, with each rounding replaced by a random error that is SHAKE times as large.
 

@@ -2,22 +2,22 @@
 
 import linecache
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchqual._compat.kernels.maps import Source, digest_of
+from torchqual._compat.kernels.maps import Source, Step, digest_of
 from torchqual._util.devices import is_out_of_memory
 from torchqual._util.errors import first_line
-from torchqual.comparison.envelope import MOST_SAMPLES, Envelope
+from torchqual.comparison.envelope import MOST_SAMPLES, NUDGE, Envelope
 from torchqual.findings import Limit
 from torchqual.record.bits import same_bits
 from torchqual.record.kernels.evaluate import Evaluation, NotRepeatableError
-from torchqual.record.kernels.operators import name_of
+from torchqual.record.kernels.operators import is_product, name_of
 from torchqual.record.kernels.pieces import Piece
 from torchqual.report.measured import WrongKernel
 
+MOST_STEPS = 32
 OUT_OF_MEMORY = "the device ran out of memory"
 
 
@@ -25,7 +25,13 @@ class UnjudgedError(Exception):
     """It says why."""
 
 
-def broken_limit(piece: Piece, given: Mapping[str, Any], actual: Tensor) -> Limit | None:
+class Broken(NamedTuple):
+    limit: Limit
+    step: Step | None = None
+    """The one whose scale is wrong, where the limit shows that."""
+
+
+def broken_limit(piece: Piece, given: Mapping[str, Any], actual: Tensor) -> Broken | None:
     """The limit that the buffer is furthest over. Each further run is made only while the verdict is in doubt."""
     try:
         evaluation = Evaluation(piece, given)
@@ -39,26 +45,35 @@ def broken_limit(piece: Piece, given: Mapping[str, Any], actual: Tensor) -> Limi
         del written
         for sample in range(MOST_SAMPLES):
             if all(limit.held for limit in envelope.limits(final=False)):
-                return None
+                return _wrong_step(evaluation, envelope)
             envelope.widen(_running(evaluation.shaken, sample).to(actual.device))
         broken = [limit for limit in envelope.limits(final=True) if not limit.held]
+        if broken:
+            return Broken(max(broken, key=lambda limit: limit.used))
+        return _wrong_step(evaluation, envelope)
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise UnjudgedError(OUT_OF_MEMORY) from None
         raise
-    return max(broken, key=lambda limit: limit.used, default=None)
 
 
-def widely(piece: Piece, given: Mapping[str, Any]) -> Tensor | None:
-    """The piece's result at a higher precision, rounded once."""
-    evaluation = Evaluation(piece, given)
-    with suppress(UnjudgedError):
-        dtype = _running(evaluation.written).dtype
-        return _running(evaluation.wide).to(dtype)
-    return None
+def _wrong_step(evaluation: Evaluation, envelope: Envelope) -> Broken | None:
+    """A kernel that gives neither reference's bits is asked whether one of its steps has the wrong scale.
+
+    In a sum such as x + tanh(y), that error is too small a share of the result for the other limits.
+    """
+    steps = evaluation.piece.computing
+    if not (1 < len(steps) <= MOST_STEPS and envelope.is_unlike_both()) or any(map(is_product, steps)):
+        return None
+    found = []
+    for step in steps:
+        limit, explained = envelope.step_limit(_running(evaluation.scaled, step, 1 + NUDGE))
+        if not limit.held:
+            found.append((explained, Broken(limit, step)))
+    return max(found, key=lambda each: each[0])[1] if found else None
 
 
-def _running(run: Any, *args: int) -> Any:
+def _running(run: Any, *args: object) -> Any:
     try:
         return run(*args)
     except NotRepeatableError as error:
@@ -68,8 +83,9 @@ def _running(run: Any, *args: int) -> Any:
         raise UnjudgedError(why) from None
 
 
-def wrong_kernel(piece: Piece, kernels: list[str], fault: Limit | str) -> WrongKernel:
-    steps = piece.computing or piece.steps[::-1]
+def wrong_kernel(piece: Piece, kernels: list[str], fault: Broken | str, *, backward: bool) -> WrongKernel:
+    suspect = fault.step if isinstance(fault, Broken) else None
+    steps = sorted(piece.computing or piece.steps[::-1], key=lambda step: step is not suspect)
     source = next((step.source for step in steps if step.source), None)
     return WrongKernel(
         kernels=kernels,
@@ -77,7 +93,8 @@ def wrong_kernel(piece: Piece, kernels: list[str], fault: Limit | str) -> WrongK
         modules=list(dict.fromkeys(step.module for step in steps if step.module)),
         file=source.file if source else None,
         line=_line_today(source) if source else None,
-        limit=fault if isinstance(fault, Limit) else None,
+        backward=backward,
+        limit=fault.limit if isinstance(fault, Broken) else None,
         mismatch=fault if isinstance(fault, str) else None,
     )
 

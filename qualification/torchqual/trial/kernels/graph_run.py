@@ -12,12 +12,11 @@ from torch import Tensor
 from torchqual._compat.aoti import without_autocast
 from torchqual._compat.kernels.maps import Step, result_variable
 from torchqual._util.turns import turn
-from torchqual.findings import Limit
 from torchqual.record.bits import same_bits
 from torchqual.record.kernels.operators import dtype_of
 from torchqual.record.kernels.pieces import Key, Piece, Pieces
 from torchqual.report.measured import WrongKernel
-from torchqual.trial.kernels.buffers import OUT_OF_MEMORY, UnjudgedError, broken_limit, wrong_kernel
+from torchqual.trial.kernels.buffers import OUT_OF_MEMORY, Broken, UnjudgedError, broken_limit, wrong_kernel
 
 
 class Fault(NamedTuple):
@@ -27,7 +26,6 @@ class Fault(NamedTuple):
     actual: Tensor
     devices: Mapping[str, str]
     """Of the given tensors."""
-    wide: Tensor | None = None
 
 
 @dataclass
@@ -139,13 +137,14 @@ class GraphRun:
         if fault:
             self._report(piece, given, actual, fault)
 
-    def _report(self, piece: Piece, given: Mapping[str, Any], actual: Tensor, fault: Limit | str) -> None:
+    def _report(self, piece: Piece, given: Mapping[str, Any], actual: Tensor, fault: Broken | str) -> None:
         # A concatenation has no kernel of its own: those before it write into its memory.
         own, before = piece.sighting.stops, dict.fromkeys(stop for stop, _ in piece.sighting.read)
         stops = own if any(self.graph.stops[stop].kernels for stop in own) else before
         kernels = [name for stop in stops for name in self.graph.stops[stop].kernels]
         devices = {name: str(each.device) for name, each in given.items() if isinstance(each, Tensor)}
-        self.over = not self.found(Fault(wrong_kernel(piece, kernels, fault), piece, given, actual, devices))
+        kernel = wrong_kernel(piece, kernels, fault, backward=self.graph.backward)
+        self.over = not self.found(Fault(kernel, piece, given, actual, devices))
 
 
 def _as_traced(tensor: Any, step: Step) -> Tensor:

@@ -14,7 +14,7 @@ from torchqual.judge.kernels import KernelEvidence
 from torchqual.record.kernels.operators import dtype_of, is_narrow
 from torchqual.record.kernels.pieces import Pieces
 from torchqual.report.measured import Kernels, WrongKernel
-from torchqual.trial.kernels.buffers import full_name, widely
+from torchqual.trial.kernels.buffers import full_name
 from torchqual.trial.kernels.graph_run import Coverage, Fault, GraphRun
 
 MOST_WRONG = 3
@@ -117,9 +117,8 @@ class Inspector:
         kernel, self.wanted = replace(fault.kernel, modules=modules, call=self._call), False
         size = sum(each.nbytes for each in (*fault.given.values(), fault.actual) if isinstance(each, Tensor))
         if not self.wrong and size <= MOST_KEPT_BYTES:
-            wide = widely(fault.piece, fault.given) if kernel.limit else None
-            given, actual, wide = map_tensors(host_copy, (fault.given, fault.actual, wide))
-            self.first_fault = Fault(kernel, fault.piece, given, actual, fault.devices, wide)
+            given, actual = map_tensors(host_copy, (fault.given, fault.actual))
+            self.first_fault = Fault(kernel, fault.piece, given, actual, fault.devices)
         if all((each.kernels, each.modules) != (kernel.kernels, kernel.modules) for each in self.wrong):
             self.wrong.append(kernel)
         return len(self.wrong) < MOST_WRONG
