@@ -90,7 +90,11 @@ def _function_of(name: str, module: GraphModule) -> str:
         elif node.op == "output":
             lines.append(f"return {_text(node.args[0], {})}")
         else:
-            lines.append(f"{node.name} = {_operator_of(node)}({_arguments_of(node, {})})")
+            # Attention runs its subgraphs under vmap, which would call a primitive once for each element.
+            operator = _operator_of(node).replace("prims.convert_element_type.default", "aten.to.dtype")
+            if ".prims." in operator:
+                raise TypeError(operator)
+            lines.append(f"{node.name} = {operator}({_arguments_of(node, {})})")
     return "\n    ".join([f"def {name}({', '.join(inputs)}):", *lines])
 
 
