@@ -35,7 +35,8 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
         other_errors=list(filter(None, others)) or None,
         output_paths=list(dict.fromkeys(path for call in reference.eager.calls for path in call.outputs.tensors())),
         kernels=kernel_figures(trial),
-        picture=picture(trial.judgement, trial.started.recording, reference),
+        ties=trial.judgement.ties,
+        picture=picture(trial.judgement, trial.started.recording, trial.judgement.reference or reference),
         provenance=Provenance(
             weights=shipped.identity.all_weights,
             inputs=shipped.identity.inputs,

@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from torchqual.comparison import OutputComparison
 from torchqual.findings import Caveat, Check, CheckId, Finding, Remark
+from torchqual.record.reference import Reference
+from torchqual.report.measured import Ties
 
 Evidence = TypeVar("Evidence")
 
@@ -27,6 +29,9 @@ class Judgement:
     measured: list[Measurement] = field(default_factory=list)
     completed: set[CheckId] = field(default_factory=set)
     """The checks that ran to their end. Only those can hold."""
+    ties: Ties | None = None
+    reference: Reference | None = None
+    """What the candidate was compared with, which may have followed its choices."""
 
     @property
     def failures(self) -> list[Finding]:

@@ -155,6 +155,25 @@ class Kernels(Part):
     wrong: list[WrongKernel]
 
 
+class TieSite(Part):
+    """One operator at one line of source, over all calls."""
+
+    operator: str
+    file: str | None
+    line: Count | None
+    choices: Annotated[Count, Meta(description="How many it made: one for each element of its results.")]
+    admitted: Annotated[Count, Meta(description="How many of them the candidate made otherwise than eager.")]
+    shares: Annotated[
+        list[Count],
+        Meta(description="The admitted ones by the gap between their scores, in tenths of the allowed gap, if known."),
+    ]
+
+
+class Ties(Part):
+    admitted: Count
+    sites: Annotated[list[TieSite], Meta(description="At most 50: those with the most admitted ties.")]
+
+
 class Diagnosis(Part):
     stage: str | None
     subsystem: str | None
@@ -218,6 +237,7 @@ class Measured(Part, kw_only=True):
     output_paths: Annotated[list[str] | None, Meta(description="Of every tensor that a call returned.")] = None
     lossy: Annotated[list[Output] | None, Meta(description="The lossy step in eager against full precision.")] = None
     kernels: Kernels | None = None
+    ties: Annotated[Ties | None, Meta(description="Null where the model makes no discrete choice.")] = None
     picture: Picture | None = None
     provenance: Provenance | None = None
     ranges: Annotated[dict[str, Span] | None, Meta(description="The sizes that each package accepts.")] = None

@@ -1,7 +1,7 @@
 """Decides which runs of which graphs to judge, and sums up what they showed."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -53,6 +53,7 @@ class Inspector:
         self._runs: list[GraphRun] = []
         self._every_run = False
         self._call: int | None = None
+        self._reader: Callable[[Pieces], GraphRun] | None = None
 
     @property
     def any_narrow(self) -> bool:
@@ -83,6 +84,15 @@ class Inspector:
         if errors:
             raise errors[0]
 
+    @contextmanager
+    def reading(self, reader: Callable[[Pieces], GraphRun]) -> Iterator[None]:
+        """Every run of a forward graph is followed by a run that `reader` makes, and nothing is judged."""
+        self._reader, self.wanted = reader, True
+        try:
+            yield
+        finally:
+            self._reader, self.wanted = None, False
+
     def allow_further_shapes(self, count: int) -> None:
         self._room = count
         for graph in self.graphs.values():
@@ -98,6 +108,9 @@ class Inspector:
 
     def begin(self, graph: KernelMap, variables: Mapping[str, object]) -> GraphRun | None:
         known = self.graphs[graph]
+        if self._reader:
+            known.pieces = known.pieces or Pieces(graph)
+            return None if graph.backward else self._reader(known.pieces)
         given = (variables.get(name) for name in graph.inputs)
         shape = tuple(
             each.shape if isinstance(each, Tensor) else each for each in given if isinstance(each, Tensor | int)
