@@ -4,7 +4,7 @@ import pytest
 
 pytest_plugins = ["torchqual.plugin", "pytester"]
 
-SYSTEMS = ("vae", "transformer", "decision")
+SYSTEMS = ("vae", "transformer", "decision", "language")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

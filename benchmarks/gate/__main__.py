@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.gate.discrete import TASKS, discrete
 from benchmarks.gate.pretrained import MODELS, pretrained
 from benchmarks.gate.programs import draw_programs
 from benchmarks.gate.scoring import OTHERS, Score, score
@@ -24,7 +25,7 @@ from torchqual.declare.subject import Subject
 from torchqual.plugin.environment import resolve_device
 
 Case = tuple[str, type[Declaration], Variant]
-SUITE = ("matting", "video_vae", "video_transformer", "regions", "decision")
+SUITE = ("matting", "video_vae", "video_transformer", "regions", "decision", "generation")
 
 
 @dataclass
@@ -44,6 +45,11 @@ def cases(group: str, args: argparse.Namespace) -> Iterator[Case]:
             kind = pretrained(name, dtype)
             yield f"{name} {dtype} compiled", kind, inductor()
             yield f"{name} {dtype} packaged", kind, aoti()
+    elif group == "discrete":
+        for name in TASKS:
+            kind = discrete(name)
+            yield f"{name} compiled", kind, inductor()
+            yield f"{name} packaged", kind, aoti()
     else:
         for system in SUITE:
             for kind in vars(importlib.import_module(f"qualification.test_{system}")).values():
@@ -74,7 +80,7 @@ def mistakes(record: Record) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=("pretrained", "programs", "systems"))
+    parser.add_argument("--groups", nargs="+", choices=("pretrained", "discrete", "programs", "systems"))
     parser.add_argument("--programs", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="cases whose names have this text; ^ marks the start")
@@ -85,7 +91,7 @@ def main() -> int:
     device = resolve_device(args.device)
     options: dict[str, Any] = {"size": "smoke" if device.type == "cpu" else "full", "clip": None, "checkpoints": {}}
     records = []
-    for group in args.groups or ["pretrained", "programs", *(["systems"] if device.type == "cuda" else [])]:
+    for group in args.groups or ["pretrained", "discrete", "programs", *(["systems"] if device.type == "cuda" else [])]:
         for name, kind, variant in cases(group, args):
             if args.only not in f"^{name}" or (variant.needs and variant.needs.lacking(device)):
                 continue
@@ -107,6 +113,7 @@ def main() -> int:
     print(*table(records), sep="\n")
     judged, total = map(sum, zip((0, 0), *(each.score.kernels for each in records if each.score), strict=True))
     print(f"Kernels judged: {judged} of {total}")
+    print(f"Ties admitted: {sum(each.score.ties for each in records if each.score)}")
     return int(any(map(mistakes, records)))
 
 

@@ -53,6 +53,7 @@ class Score:
     findings: list[str]
     kernels: tuple[int, int]
     """How many were judged, and of how many."""
+    ties: int
 
 
 class RememberedNoise(LocalEager):
@@ -109,14 +110,19 @@ def score(subject: Subject, variant: Variant, *, faults: bool = True) -> Score:
             for one, other in zip(reference.eager.calls, golden.calls, strict=True)
         ]
         noise = torch.stack([(eager.double() - truth).square().mean() for eager, truth in pairs]).mean().sqrt()
-        for name, faulty in planted(getattr(first, part)[path], *pairs[0], float(noise)):
+        wrong_choices = getattr(subject.declared(), "wrong_choices", None)
+        ours = getattr(first, part)[path]
+        for name, faulty in (
+            wrong_choices(ours, subject.device) if wrong_choices else planted(ours, *pairs[0], float(noise))
+        ):
             change: dict[str, Any] = {part: Flat(getattr(first, part) | {path: faulty})}
             spoilt = replace(first, **change)
             # The other calls are as they were, and have been judged.
-            judgement = setup.judge(replace(recorded, calls=[spoilt], repeats=[]), calls)
+            judgement = setup.judge(replace(recorded, calls=[spoilt], repeats=[]), calls, trial.started.candidate)
             label = name if part == "outputs" else f"{name} in the {path}"
             results[label] = passed(replace(recorded, calls=[spoilt, *rest]), judgement)
     used = max(output.nearest.used for *_, output in trial.judgement.measured if output.nearest)
     kernels = trial.inspector.evidence().figures
     assert kernels
-    return Score(results, used, [str(each) for each in trial.judgement.findings[:3]], (kernels.judged, kernels.total))
+    findings, ties = [str(each) for each in trial.judgement.findings[:3]], trial.judgement.ties
+    return Score(results, used, findings, (kernels.judged, kernels.total), ties.admitted if ties else 0)

@@ -72,8 +72,8 @@ def test_planted_fault_is_named(build, expected):
 @pytest.mark.parametrize(
     ("build", "completed"),
     [
-        (traced, {"compiled_code_ran", "structure", "finite", "error", "side_effects"}),
-        (planted(lambda f, x: f(x)[None]), {"compiled_code_ran", "structure", "side_effects"}),
+        (traced, {"compiled_code_ran", "structure", "finite", "error", "side_effects", "kernels"}),
+        (planted(lambda f, x: f(x)[None]), {"compiled_code_ran", "structure", "side_effects", "kernels"}),
         (planted(lambda f, x: 1 / 0), {"compiled_code_ran"}),
     ],
 )

@@ -105,6 +105,13 @@ def test_a_dynamic_graph_is_judged_once_for_each_shape():
     assert first(wrong.judgement, "kind", "call") == (Kind.KERNEL, 3)
 
 
+def test_a_graph_that_a_dynamic_one_has_replaced_is_judged_too():
+    declared = transformer(lengths=(24, 31))
+    correct = trial(declared, inductor())
+    assert_all_judged(correct)
+    assert (figures(correct).graphs, correct.started.candidate.watch.graphs) == (2, 2)
+
+
 def test_a_sweep_judges_kernels_at_its_own_shapes():
     declared = transformer(sweep=Sweep(sizes={"length": (26, 40)}, axes={0: {1: "length"}}, examples=3))
     assert kinds(swept(declared, spoilt(past_row(48), dynamic=True))[0]) == {(CheckId.SWEEP, Kind.KERNEL)}

@@ -37,6 +37,11 @@ def is_operator(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload)
 
 
+def operator_name(function: Any) -> str:
+    """`gt` for `aten.gt.Scalar`. Empty for a higher-order operator."""
+    return function.overloadpacket.__name__ if is_operator(function) else ""
+
+
 def decomposition(operator: Any) -> Call | None:
     """The operator in terms of simpler ones."""
     require(Feature.TENSORS)

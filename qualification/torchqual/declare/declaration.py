@@ -4,6 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Real
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,10 +17,10 @@ from torchqual.declare.variant import Example, Variant
 from torchqual.findings import Phase
 
 CARRIERS = (Phase.FOLDER.value, Phase.ARTIFACTS.value)
-_MEMBER_TYPES: dict[str, type] = {
+_MEMBER_TYPES: dict[str, type | UnionType] = {
     "variants": Mapping,
     "bounds": Bounds,
-    "target": str,
+    "target": str | tuple,
     "replay": bool,
     "gradients": bool,
     "kernels": bool,
@@ -35,7 +36,7 @@ class Declaration:
 
     variants: Mapping[str, Callable[[Any, Example], Any]] | None = None
     bounds: Bounds | None = None
-    target: str = "forward"
+    target: str | tuple[str, ...] = "forward"
     replay: bool = False
     gradients: bool = False
     kernels: bool | None = None
@@ -60,8 +61,8 @@ class Declaration:
     else:
 
         def run(self, model, /, *args, **kwargs):
-            """The real pipeline around the model. By default, one call of the target."""
-            return entry(model, self.target)(*args, **kwargs)
+            """The real pipeline around the model. By default one call of the target, or with a tuple, of the model."""
+            return (entry(model, self.target) if isinstance(self.target, str) else model)(*args, **kwargs)
 
     def reset(self, model: Any) -> None:
         """Clear the model's state, before each further pass over the inputs."""
@@ -77,7 +78,8 @@ def check_declaration(declared: type[Declaration], name: str) -> Variant:
         raise DeclarationError(f'`variants` is {declared.variants!r}; give a dict such as {{"jit": inductor()}}')
     for member, valid, wanted in (
         ("bounds", isinstance(declared.bounds, Bounds | None), "a Bounds, such as Bounds(mean=0.002)"),
-        ("target", isinstance(declared.target, str), 'the name of a method or submodule, such as "decode"'),
+        ("target", _are_targets(declared.target), 'a name, such as "decode", or a tuple of different ones'),
+        ("replay", not declared.replay or isinstance(declared.target, str), "False where `target` is a tuple"),
         ("kernels", isinstance(declared.kernels, bool | None), "True or False"),
         ("sweep", isinstance(declared.sweep, Sweep | None), "a Sweep"),
         ("min_speedup", _is_budget(declared.min_speedup), "a positive number"),
@@ -97,6 +99,11 @@ def check_declaration(declared: type[Declaration], name: str) -> Variant:
     except (TypeError, ValueError) as error:
         raise DeclarationError(f"variant {name!r} cannot be called with (model, example): {error}; {form}") from None
     return build if isinstance(build, Variant) else Variant(build)
+
+
+def _are_targets(value: Any) -> bool:
+    names = value if isinstance(value, tuple) else (value,)
+    return all(isinstance(each, str) for each in names) and 0 < len(names) == len(set(names))
 
 
 def _are_carriers(value: Any) -> bool:

@@ -51,6 +51,8 @@ class Artifact:
     ranges: Mapping[str, Span] = field(default_factory=dict)
     space: InputSpace | None = None
     """None where it cannot be reached by calling the target."""
+    example: Example | None = None
+    """The first call of that target."""
 
 
 class Runtime(Protocol):

@@ -1,18 +1,19 @@
 """Fresh instances of a declaration, to run."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchqual._util.devices import seed_everything
 from torchqual._util.errors import DeclarationError
 from torchqual._util.tree import as_calls, clone, drained, tensors_in
 from torchqual.declare.declaration import Declaration
-from torchqual.declare.target import Arguments, as_model, entry, locate, weights_of
+from torchqual.declare.target import Arguments, as_model, entry, locate, targets_of, weights_of
 from torchqual.declare.variant import Example, Store, capture
 
 Step = Callable[[Any], Any] | None
@@ -26,6 +27,10 @@ class Route:
     direct: bool = False
     autocast: torch.dtype | None = None
     """What was in force around the target, for calls that bypass the pipeline."""
+    target: str | None = None
+    """Which of several targets such calls reach."""
+    plain_attention: bool = False
+    """Fused attention kernels each draw their dropout masks in a way of their own, so two sides must use none."""
 
 
 @dataclass
@@ -55,10 +60,14 @@ class Side:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         route = self.subject.route
-        if not route.direct:
-            return self.declaration.run(self.model, *args, **kwargs)
-        with torch.autocast(self.subject.device.type, route.autocast) if route.autocast else nullcontext():
-            return entry(self.model, self.declaration.target)(*args, **kwargs)
+        with ExitStack() as stack:
+            if route.plain_attention:
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if not route.direct:
+                return self.declaration.run(self.model, *args, **kwargs)
+            if route.autocast:
+                stack.enter_context(torch.autocast(self.subject.device.type, route.autocast))
+            return entry(self.model, self.subject.targets[0])(*args, **kwargs)
 
     def reset(self) -> None:
         self.declaration.reset(self.model)
@@ -77,10 +86,19 @@ class Subject:
     route: Route = field(default_factory=Route)
     input_gradients: bool = False
     """Unless the declaration marks some inputs itself, all floating-point ones require gradients."""
+    watched: bool = False
+    """Whether eager chooses or draws, so that golden has to follow it."""
+    stepwise: bool = False
+    """Whether the target's own results are judged too, each time that the pipeline calls it."""
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.route.target,) if self.route.target else targets_of(self.declared.target)
 
     @property
     def piped(self) -> bool:
-        return self.declared.run is not Declaration.run and not self.route.direct
+        has_pipeline = self.declared.run is not Declaration.run or not isinstance(self.declared.target, str)
+        return has_pipeline and not self.route.direct
 
     def routed(self, route: Route) -> "Subject":
         """Replayed calls are the target's, so the pipeline does not take them."""
@@ -96,7 +114,8 @@ class Subject:
             raise DeclarationError("`model` returned None; return the eager model")
         if model is not None:
             model = as_model(step(model) if step else model, self.declared.target)
-            locate(model, self.declared.target)
+            for target in self.targets:
+                locate(model, target)
             if lazy := [name for name, weight in weights_of(model).items() if torch.nn.parameter.is_lazy(weight)]:
                 raise DeclarationError(f"the weight {lazy[0]} is lazy; call the model once in `model`, to make it")
         return Side(declaration, model, self, step)
@@ -108,7 +127,10 @@ class Subject:
         seed_everything()
         with torch.set_grad_enabled(self.declared.gradients):
             example = capture(side.model, lambda _: drained(side.call(args, kwargs)), self.declared.target)
-        return replace(example, store=Store(store) if store else None)
+        kept = Store(store) if store else None
+        return replace(
+            example, store=kept, parts={name: replace(each, store=kept) for name, each in example.parts.items()}
+        )
 
     def load_replayed(self) -> list[Arguments]:
         assert self.replayed

@@ -3,8 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,10 @@ from torchqual._util.errors import DeclarationError
 
 Call = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def targets_of(target: str | Sequence[str]) -> tuple[str, ...]:
+    return (target,) if isinstance(target, str) else tuple(target)
 
 
 class Function(nn.Module):
@@ -36,8 +40,9 @@ class Function(nn.Module):
             super().__setattr__(name, value)
 
 
-def as_model(model: Any, target: str) -> Any:
-    return Function(model) if target == "forward" and callable(model) and not isinstance(model, nn.Module) else model
+def as_model(model: Any, target: str | Sequence[str]) -> Any:
+    is_function = callable(model) and not isinstance(model, nn.Module)
+    return Function(model) if is_function and "forward" in targets_of(target) else model
 
 
 def unwrapped(model: Any) -> Any:
@@ -122,6 +127,40 @@ def intercept(owner: Any, name: str, around: Callable[[Call, tuple[Any, ...], di
             vars(owner)[name] = method
         else:
             del vars(owner)[name]
+
+
+@contextmanager
+def intercept_targets(
+    model: Any, targets: Sequence[str], around: Callable[[str, Call, tuple[Any, ...], dict[str, Any]], Any]
+) -> Iterator[set[str]]:
+    """`intercept` for each target, with its name first. One that another target calls passes straight through.
+
+    Yields the targets that have been called, in either way.
+    """
+    called: set[str] = set()
+    running: list[str] = []
+
+    def outermost(target: str, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        called.add(target)
+        if running:
+            return method(*args, **kwargs)
+        running.append(target)
+        try:
+            return around(target, method, args, kwargs)
+        finally:
+            running.pop()
+
+    with ExitStack() as stack:
+        for target in targets:
+            stack.enter_context(intercept(*locate(model, target), functools.partial(outermost, target)))
+        yield called
+
+
+def never_called(target: str) -> DeclarationError:
+    return DeclarationError(
+        f"the pipeline never called the model's {target!r}; call it in `run`, "
+        "or set `target` to the method or submodule that `run` does call"
+    )
 
 
 def modules_of(model: Any) -> dict[str, nn.Module]:

@@ -1,11 +1,12 @@
 """What a variant is given, and what it may declare."""
 
+import functools
 import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torchqual._util import tree
 from torchqual._util.errors import DeclarationError
 from torchqual.comparison import Bounds
-from torchqual.declare.target import Call, as_model, intercept, locate
+from torchqual.declare.target import Call, as_model, intercept, locate, never_called, targets_of
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class Example:
     target: str = "forward"
     autocast: torch.dtype | None = None
     store: Store | None = None
+    parts: Mapping[str, "Example"] = field(default_factory=dict)
+    """Where the class has several targets: the first call of each, by name. This one is then the first target's."""
+    one_of_several: bool = False
+    """Whether the same recipe is applied to other parts too."""
 
     @property
     def device(self) -> torch.device:
@@ -60,26 +65,31 @@ class _Captured(BaseException):
     """Ends the pipeline. Not an Exception, so that its own handlers let it through."""
 
 
-def capture(model: Any, pipeline: Callable[[Any], Any], target: str = "forward") -> Example:
-    """Run `pipeline(model)` up to its first call of the target, and return that call. The target never runs."""
-    model = as_model(model, target)
-    seen: list[Example] = []
+def capture(model: Any, pipeline: Callable[[Any], Any], target: str | tuple[str, ...] = "forward") -> Example:
+    """Run `pipeline(model)` up to its first call of the target, and return that call. The target never runs.
 
-    def stop(_: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    Of several targets, all but the one that is reached last do run.
+    """
+    model, targets = as_model(model, target), targets_of(target)
+    seen: dict[str, Example] = {}
+
+    def stop(name: str, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = Example(args, kwargs).device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        with torch.inference_mode(False):
-            seen.append(Example(*tree.clone((args, kwargs)), target=target, autocast=autocast))
-        raise _Captured
+        if name not in seen:
+            with torch.inference_mode(False):
+                seen[name] = Example(*tree.clone((args, kwargs)), target=name, autocast=autocast)
+        if len(seen) == len(targets):
+            raise _Captured
+        return method(*args, **kwargs)
 
-    with intercept(*locate(model, target), stop), suppress(_Captured):
+    with ExitStack() as stack, suppress(_Captured):
+        for name in targets:
+            stack.enter_context(intercept(*locate(model, name), functools.partial(stop, name)))
         pipeline(model)
-    if not seen:
-        raise DeclarationError(
-            f"the pipeline never called the model's {target!r}; call it in `run`, "
-            "or set `target` to the method or submodule that `run` does call"
-        )
-    return seen[0]
+    if missed := [name for name in targets if name not in seen]:
+        raise never_called(missed[0])
+    return replace(seen[targets[0]], parts={name: seen[name] for name in targets} if len(targets) > 1 else {})
 
 
 @dataclass(frozen=True)
@@ -157,4 +167,9 @@ class Variant:
         return self.lossy.step if self.lossy else None
 
     def __call__(self, model: Any, example: Example) -> Any:
-        return self.build(self.lossy.step(model) if self.lossy else model, example)
+        model = self.lossy.step(model) if self.lossy else model
+        if not (self.is_recipe and example.parts):
+            return self.build(model, example)
+        for part in example.parts.values():
+            model = self.build(model, replace(part, one_of_several=True))
+        return model

@@ -20,6 +20,7 @@ from torchqual.execute.job import Job
 from torchqual.execute.work import load_setup
 from torchqual.record.recording import Recording
 from torchqual.record.reference import Reference
+from torchqual.trial.choices.following import Followed, Lead
 from torchqual.trial.eager import Eager
 
 _served: list[Eager] = []
@@ -38,6 +39,9 @@ class UntouchedEager(Eager):
 
     def exact(self, calls: list[Arguments], route: Route) -> Recording:
         return self._ask("exact", calls, route)
+
+    def following(self, calls: list[Arguments], route: Route, lead: Lead) -> Followed:
+        return self._ask("following", calls, route, lead)
 
     def noise(
         self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]

@@ -53,7 +53,7 @@ def diagnose(setup: Setup) -> Diagnosis:
     def compiling(backend: str, names: list[str] | None = None) -> Build:
         def build(model: Any, example: Example) -> Any:
             chosen = kwargs if backend == "inductor" else {"dynamic": kwargs.get("dynamic")}
-            for target in [example.target] if names is None else names:
+            for target in setup.subject.targets if names is None else names:
                 model = lending_stand_in(model, target, lambda method: torch.compile(method, backend=backend, **chosen))
             return model
 
@@ -79,7 +79,7 @@ def diagnose(setup: Setup) -> Diagnosis:
 def _narrow(subject: Subject, is_wrong: Callable[[list[str]], bool]) -> str | None:
     """The deepest submodule that gives the fault when it alone is compiled, found by halving."""
     model = subject.side().model
-    owner, _ = locate(model, subject.declared.target)
+    owner = locate(model, subject.targets[0])[0] if len(subject.targets) == 1 else model
     modules = {
         prefix + name: module for prefix, root in modules_of(model).items() for name, module in root.named_modules()
     }

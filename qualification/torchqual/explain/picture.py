@@ -29,10 +29,10 @@ def picture(judgement: Judgement, candidate: Recording, reference: Reference) ->
     assert call
     assert eager
     truth = None if output.noise is None else reference.counterpart(reference.golden, call)
-    ours, theirs = _real(call.outputs[output.path]), _real(eager.outputs[output.path])
+    ours, theirs = _real(call.results[output.path]), _real(eager.results[output.path])
     worst = output.worst or (0,) * ours.ndim
     image = _image(ours, theirs, worst) if _is_image(output.shape) else None
-    steps = _steps(ours, theirs, _real(truth.outputs[output.path]) if truth else None)
+    steps = _steps(ours, theirs, _real(truth.results[output.path]) if truth else None)
     by_call = [each for each in measured if each.output.path == output.path and not each.repeat]
     return Picture(
         call=chosen.call,

@@ -26,8 +26,12 @@ MOST_CALLS = 16
 
 def leave_reproduction(folder: Path, trial: Trial, swept: Arguments | None) -> list[str]:
     """`swept` is the failing input of a sweep. Returns notes on what could not be written."""
-    recording, reference, calls = trial.started.recording, trial.setup.reference, trial.started.calls
-    places = [(finding.repeat, finding.call) for finding in trial.judgement.failures if finding.call]
+    recording, calls = trial.started.recording, trial.started.calls
+    reference, failures = trial.judgement.reference or trial.setup.reference, trial.judgement.failures
+    places = [(finding.repeat, finding.call) for finding in failures if finding.call]
+    targets = trial.setup.subject.targets
+    named = (each for finding in failures for each in targets if (finding.path or "").startswith(f"{each}()"))
+    target = next(named, targets[0])
     repeat, number = min(places, default=(0, 1))
     calls = [calls[0], swept] if swept else calls[:number]
     tensors = {"inputs": name_arguments(calls[-1]).tensors()}
@@ -35,12 +39,12 @@ def leave_reproduction(folder: Path, trial: Trial, swept: Arguments | None) -> l
         eager, golden = (reference.counterpart(side, ours) for side in (reference.eager, reference.golden))
         for name, call in (("eager", eager), ("compiled", ours), ("golden", golden)):
             if call:
-                tensors[name] = call.outputs.tensors() | call.written.tensors() | call.gradients.tensors()
+                tensors[name] = call.results.tensors() | call.written.tensors() | call.gradients.tensors()
     if (size := sum(tensor.nbytes for tensor in tensors_in(tensors).values())) > MOST_BYTES:
         return [f"the failure's tensors were not saved: {size / 2**20:.0f} MiB is over {MOST_BYTES // 2**20}"]
     torch.save(tensors, private_folder(folder) / "tensors.pt")
     try:
-        _write_script(folder, trial.setup, calls * (repeat + 1), packaged=PackageRuntime.name in recording.ran)
+        _write_script(folder, trial.setup, target, calls * (repeat + 1), packaged=PackageRuntime.name in recording.ran)
     except Exception as error:  # many models do not export
         return [f"no stand-alone script was written: {first_line(error)}"]
     return []
@@ -78,12 +82,12 @@ class _Flat(nn.Module):
         return tuple(tensors_in(self.run(tensors)).values())
 
 
-def _write_script(folder: Path, setup: Setup, calls: list[Arguments], *, packaged: bool) -> None:
+def _write_script(folder: Path, setup: Setup, target: str, calls: list[Arguments], *, packaged: bool) -> None:
     subject, settings = setup.subject, setup.variant.settings
     side = subject.side(setup.variant.step)
     if (size := sum(weight.nbytes for weight in weights_of(side.model).values())) > MOST_BYTES:
         raise ValueError(f"the weights' {size / 2**20:.0f} MiB is over {MOST_BYTES // 2**20}")
-    made = record_target_calls(side, [clone(call) for call in calls])[0][-MOST_CALLS:]
+    made = record_target_calls(side, [clone(call) for call in calls], target)[0][-MOST_CALLS:]
 
     def tensors(call: Arguments) -> list[Tensor]:
         return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor)]
@@ -92,7 +96,7 @@ def _write_script(folder: Path, setup: Setup, calls: list[Arguments], *, package
         return [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in pytree.tree_leaves(call)]
 
     def export(call: Arguments, name: str) -> None:
-        flat = _Flat(subject.side(setup.variant.step).model, subject.declared.target, call)
+        flat = _Flat(subject.side(setup.variant.step).model, target, call)
         torch.export.save(
             torch.export.export(flat, tuple(tensor.detach().clone() for tensor in tensors(call))), folder / name
         )

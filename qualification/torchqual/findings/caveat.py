@@ -11,6 +11,7 @@ class CaveatKind(StrEnum):
     NOT_REPEATED = auto()
     BLANK_OUTPUT = auto()
     DISCRETE_OUTPUTS = auto()
+    CHOICES_UNSEEN = auto()
     ZERO_GRADIENT = auto()
     NOISY_GRADIENT = auto()
     UNOBSERVED_STATE = auto()

@@ -14,6 +14,8 @@ class Kind(StrEnum):
     NON_FINITE = "non-finite"
     NON_FINITE_IN_BOTH = "non-finite in both"
     VALUES = "values"
+    CHOICE = "choice"
+    """A discrete choice that differs from eager's, and was no tie."""
     DISTRIBUTION = "distribution"
     MUTATION = "mutation"
     ALIASING = "aliasing"

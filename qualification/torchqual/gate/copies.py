@@ -1,7 +1,8 @@
 """The worker's copies of the service's model. The service holds one copy of the weights, and the worker one more."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from torchqual.recipes.stand_ins.weights import release_weights
 from torchqual.record.quantisation import quantises_activations
 from torchqual.record.recording import Recording
 from torchqual.record.reference import Reference
+from torchqual.trial.choices.following import Followed, Lead
 from torchqual.trial.eager import Eager, LocalEager
 
 
@@ -73,21 +75,28 @@ class EagerInTurn(Eager):
     copies: Copies
 
     def reference(self, calls: list[Arguments], route: Route) -> Reference:
-        try:
-            return LocalEager(self.subject, self.step).reference(calls, route)
-        finally:
-            self.copies.release_eager()
+        with self._eager() as eager:
+            return eager.reference(calls, route)
 
     def exact(self, calls: list[Arguments], route: Route) -> Recording:
-        try:
-            return LocalEager(self.subject, self.step).exact(calls, route)
-        finally:
-            self.copies.release_eager()
+        with self._eager() as eager:
+            return eager.exact(calls, route)
+
+    def following(self, calls: list[Arguments], route: Route, lead: Lead) -> Followed:
+        with self._eager() as eager:
+            return eager.following(calls, route, lead)
 
     def noise(
         self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
     ) -> list[Reference]:
+        with self._eager() as eager:
+            return eager.noise(calls, route, plan, gradients)
+
+    @contextmanager
+    def _eager(self) -> Iterator[LocalEager]:
+        eager = LocalEager(self.subject, self.step)
         try:
-            return LocalEager(self.subject, self.step).noise(calls, route, plan, gradients)
+            yield eager
         finally:
+            eager.release()
             self.copies.release_eager()

@@ -49,8 +49,9 @@ def _not_compiled(evidence: CallEvidence) -> str | None:
     if not evidence.entries:
         cure = "return the compiled model, and compile the method that is called"
         return f"no torch.compile graph or AOTInductor package ran; {cure}"
-    if missed := evidence.eager_target_calls:
-        return f"{len(missed)} of the target's {evidence.target_calls} calls ran eagerly, first number {missed[0]}"
+    for target, missed in evidence.eager_target_calls.items():
+        calls = f"{len(missed)} of the {evidence.target_calls[target]} calls of the target {target!r}"
+        return f"{calls} ran eagerly, first number {missed[0]}"
     return None
 
 

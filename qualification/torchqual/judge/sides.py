@@ -13,6 +13,7 @@ from torchqual.findings import CheckId, Finding, Kind, Status
 from torchqual.judge.judgement import Measurement
 from torchqual.record.recording import CallRecord, Recording
 from torchqual.record.reference import Reference
+from torchqual.record.steps import course_of, stacked
 
 
 @dataclass
@@ -45,6 +46,10 @@ class Sides:
             # An output may be what is left after its inputs cancel; only further draws can show that this is rounding.
             scale = theirs.input_rms / 8 if self.noise else 0.0
             found.append((ours, self.compare(CheckId.ERROR, ours, lambda call: call.outputs, self.bounds, scale)))
+            if has_steps(ours, theirs):
+                # The declared limits are in the units of what `run` returns. A mask's -inf may never get that far.
+                bounds = Bounds(mismatches=self.bounds.mismatches if self.bounds else 0.0, finite=False)
+                found.append((ours, self.compare(CheckId.ERROR, ours, lambda call: stacked(call.steps or ()), bounds)))
         return found
 
     def output_findings(self, check: CheckId, kinds: Iterable[Kind]) -> Iterator[Finding]:
@@ -78,6 +83,11 @@ class Sides:
         )
         self.measured += [Measurement(check, ours.number, ours.repeat, output) for output in comparison.outputs]
         return comparison
+
+
+def has_steps(ours: CallRecord, theirs: CallRecord) -> bool:
+    """A variant may replace more than the target, and then call that in a way of its own."""
+    return bool(ours.steps and theirs.steps) and course_of(ours.steps)[0] == course_of(theirs.steps)[0]
 
 
 def finding_in(call: CallRecord, check: CheckId, kind: Kind, path: str | None, text: str, **more: Any) -> Finding:

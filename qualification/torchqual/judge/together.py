@@ -21,7 +21,7 @@ OTHER_STREAM = (
 
 def judge(sides: Sides) -> Judgement:
     """The one judge: the suite, sweeps, restarts and the start-up gate all come here."""
-    judgement = Judgement(measured=sides.measured)
+    judgement = Judgement(measured=sides.measured, reference=sides.reference)
     for check in CHECKS:
         if check is not gradients or sides.training:
             judgement.run(check, sides)

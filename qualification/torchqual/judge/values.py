@@ -18,12 +18,26 @@ def finite(sides: Sides) -> Iterator[Remark]:
 def error(sides: Sides) -> Iterator[Remark]:
     """Each output is within a small multiple of eager's own rounding noise, and within the declared bounds."""
     yield from sides.output_findings(CheckId.ERROR, (Kind.VALUES, Kind.UNSEEN))
+    yield from _wrong_choices(sides)
     yield from (Note(text) for _, comparison in sides.outputs for text in comparison.notes)
     if sides.reference.unrepeatable:
         yield Finding(CheckId.ERROR, Kind.UNREPEATABLE, sides.reference.unrepeatable, status=Status.INCOMPLETE)
         return
     yield from _without_golden(sides)
     yield from _blank_outputs(sides)
+
+
+def _wrong_choices(sides: Sides) -> Iterator[Finding]:
+    """The reference has made the candidate's choices, so the outputs do not show them."""
+    for result in sides.reference.sites:
+        if wrong := result.wrong:
+            text = f"{result.site} chose otherwise than eager, and golden never makes that choice"
+            if limit := wrong.limit:
+                text = (
+                    f"{result.site} chose otherwise than eager in {wrong.places} places that were no ties: "
+                    f"{limit.statistic} between the scores {limit.measured:.3g}, allowed {limit.allowed:.3g}"
+                ) + (f", worst at {limit.where}" if limit.where else "")
+            yield Finding(CheckId.ERROR, Kind.CHOICE, text, call=wrong.call, repeat=wrong.repeat, numeric=True)
 
 
 def _without_golden(sides: Sides) -> Iterator[Caveat]:

@@ -42,7 +42,7 @@ Draws = dict[Place, Drawn]
 
 
 def record_draws(side: Side, calls: list[Arguments], first_seed: int) -> Draws:
-    state = State([side.model], side.declaration.target, training=side.declaration.gradients)
+    state = State([side.model], side.subject.targets, training=side.declaration.gradients)
     samples: dict[Place, list[_Sample]] = {}
     for seed in range(first_seed, first_seed + SEEDS):
         with blaming_the_model():

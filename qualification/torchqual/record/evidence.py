@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchqual._compat.profiler import is_backward_span, is_compiled_backward_sp
 from torchqual._util.devices import random_position
 from torchqual.declare.target import Call, intercept, locate, modules_of
 from torchqual.record.recording import CallEvidence, Operators
+from torchqual.record.steps import StepRecorder
 from torchqual.runtimes import new_runtimes
 
 COMPILED_SPAN, TARGET_SPAN = "torchqual::compiled", "torchqual::target"
@@ -29,7 +30,8 @@ class Watch:
         self.runtimes = new_runtimes()
         self.current = CallEvidence()
         self.graphs = 0
-        self.profiling = False
+        self.profiling = self.in_target = False
+        self.steps: StepRecorder | None = None
 
     @contextmanager
     def active(self) -> Iterator["Watch"]:
@@ -70,34 +72,37 @@ class Watch:
 
     @contextmanager
     def each_target_call(
-        self, model: Any, target: str, *, training: bool, draws_on: torch.device | None = None
+        self, model: Any, targets: Sequence[str], *, training: bool, draws_on: torch.device | None = None
     ) -> Iterator[None]:
-        """Note the target's calls that enter no compiled code, where that needs no change to what is compiled.
+        """Note the targets' calls that enter no compiled code, where that needs no change to what is compiled.
 
-        With `draws_on`, also whether the target draws random numbers there.
+        With `draws_on`, also whether a target draws random numbers there.
         """
 
-        def tap(method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            evidence, before = self.current, self.current.entries.total()
+        def tap(target: str, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if torch.compiler.is_compiling():  # as a part of another target
+                return method(*args, **kwargs)
+            evidence, before, outermost = self.current, self.current.entries.total(), not self.in_target
             given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
             evidence.target_shapes.add(tuple(tuple(each.shape) for each in given if not each.is_nested))
             position = draws_on and not self.profiling and random_position(draws_on)
-            with self._span(TARGET_SPAN):
-                result = method(*args, **kwargs)
+            self.in_target = True
+            try:
+                with self._span(TARGET_SPAN):
+                    result = method(*args, **kwargs)
+            finally:
+                self.in_target = not outermost
             if draws_on and position:
                 evidence.target_drew |= random_position(draws_on) != position
-            evidence.target_calls += 1
+            evidence.target_calls[target] += 1
             if evidence.entries.total() == before and (torch.is_grad_enabled() or not training):
-                evidence.eager_target_calls.append(evidence.target_calls)
-            return result
+                evidence.eager_target_calls.setdefault(target, []).append(evidence.target_calls[target])
+            return self.steps.heard(target, args, kwargs, result) if self.steps and outermost else result
 
-        owner, name = locate(model, target)
-        steps = target.split(".")
-        above = [functools.reduce(getattr, steps[:depth], model) for depth in range(len(steps) + 1)]
-        traced = any(_is_compiled(node) for node in above if node is not owner and isinstance(node, torch.nn.Module))
         with ExitStack() as stack:
-            if not traced and (name == "forward" or not _is_compiled(owner)):
-                stack.enter_context(intercept(owner, compiled_entry(owner) or name, tap))
+            for target in targets:
+                if place := _where_to_listen(model, target):
+                    stack.enter_context(intercept(*place, functools.partial(tap, target)))
             yield
 
     @contextmanager
@@ -123,6 +128,19 @@ class Watch:
 
     def _span(self, name: str) -> AbstractContextManager[object]:
         return torch.profiler.record_function(name) if self.profiling else nullcontext()
+
+
+def _where_to_listen(model: Any, target: str) -> tuple[Any, str] | None:
+    """None where the listener would be traced, as a part of something larger that is compiled."""
+    owner, name = locate(model, target)
+    steps = target.split(".")
+    above = [functools.reduce(getattr, steps[:depth], model) for depth in range(len(steps) + 1)]
+    if any(_is_compiled(node) for node in above if node is not owner and isinstance(node, torch.nn.Module)):
+        return None
+    if name == "forward":
+        return owner, compiled_entry(owner) or name
+    is_wrapper = compiled_entry(owner) == "forward"  # what it compiles calls the methods of the module inside
+    return (owner, name) if is_wrapper or not _is_compiled(owner) else None
 
 
 def holds_compiled_module(model: Any) -> bool:

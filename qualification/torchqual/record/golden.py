@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, TypeVar
 
 import torch
@@ -15,11 +16,21 @@ from torchqual._util.devices import release_memory
 from torchqual._util.errors import first_line
 from torchqual._util.tree import map_tensors, replace_tensors, tensors_in
 from torchqual.comparison.precision import FLOAT32, TF32, Precision, precision_of
-from torchqual.declare.target import Call, intercept, locate, modules_of, weights_of
+from torchqual.declare.target import Call, intercept_targets, locate, modules_of, never_called, weights_of
 
 T = TypeVar("T")
 Dtypes = dict[str, torch.dtype]
+CONVOLUTIONS = [getattr(torch, f"{name}{axes}d") for name in ("conv", "conv_transpose") for axes in (1, 2, 3)]
 CUDNN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
+
+
+class _Way(Enum):
+    """How the weights are cast up, in the order in which that is tried."""
+
+    THROUGHOUT = "at once"
+    IN_EACH_CALL = "for each call of the target"
+    """A pipeline may ask the target for its dtype, and hand a tensor of that dtype to a part that stays narrow."""
+    BY_OPERATOR = "one operator at a time"
 
 
 @dataclass(frozen=True)
@@ -35,28 +46,33 @@ class CallDtypes:
 class Boundary:
     """The dtypes that went into and came out of eager's target, call by call."""
 
-    calls: list[CallDtypes] = field(default_factory=list)
+    calls: dict[str, list[CallDtypes]] = field(default_factory=dict)
     autocast: torch.dtype | None = None
 
     @contextmanager
-    def listening(self, model: Any, target: str, device: torch.device) -> Iterator[None]:
-        def note(method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def listening(self, model: Any, targets: Sequence[str], device: torch.device) -> Iterator[None]:
+        """Raises DeclarationError at its end if a target was never called."""
+
+        def note(target: str, method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
             given = _dtypes((args, kwargs))
             if torch.is_autocast_enabled(device.type):
                 self.autocast = torch.get_autocast_dtype(device.type)
             result = method(*args, **kwargs)
-            self.calls.append(CallDtypes(given, _dtypes((args, kwargs)), _dtypes(result)))
+            self.calls.setdefault(target, []).append(CallDtypes(given, _dtypes((args, kwargs)), _dtypes(result)))
             return result
 
-        with intercept(*locate(model, target), note):
+        with intercept_targets(model, targets, note) as called:
             yield
+        if missed := [target for target in targets if target not in called]:
+            raise never_called(missed[0])
 
 
-def working_dtype(model: Any, target: str, arguments: Any) -> torch.dtype:
-    """The dtype that holds most of the target's weights, or without any, most of its arguments."""
-    for tensors in (weights_of(locate(model, target)[0]), tensors_in(arguments)):
+def working_dtype(model: Any, targets: Sequence[str], arguments: Any) -> torch.dtype:
+    """The dtype that holds most of the targets' weights, or without any, most of the arguments."""
+    weights = {id(each): each for target in targets for each in weights_of(locate(model, target)[0]).values()}
+    for tensors in (weights.values(), tensors_in(arguments).values()):
         sizes: Counter[torch.dtype] = Counter()
-        for tensor in tensors.values():
+        for tensor in tensors:
             if tensor.is_floating_point():
                 sizes[tensor.dtype] += tensor.numel()
         if sizes:
@@ -74,7 +90,7 @@ def working_precision(model: Any, dtype: torch.dtype, boundary: Boundary, device
 def run_golden(
     make: Callable[[], Any],
     run: Callable[[Any], T],
-    target: str,
+    targets: Sequence[str],
     boundary: Boundary,
     dtype: torch.dtype,
     device: torch.device,
@@ -86,19 +102,19 @@ def run_golden(
     `dtype` is the working dtype. With `piped`, results are cast back, since a pipeline goes on with them.
     """
     reasons = []
-    for by_operator in (False, True):
+    for way in _Way if piped else (_Way.THROUGHOUT, _Way.BY_OPERATOR):
         model = make()
         if model is None:
             return None, "no golden: the declaration's `golden` returned None"
-        own = working_dtype(model, target, torch.empty(1, dtype=dtype))
+        own = working_dtype(model, targets, torch.empty(1, dtype=dtype))
         high = torch.float32 if dtype.itemsize < 4 and own != torch.float64 else torch.float64
         try:
-            with _cast_up(model, target, boundary, high, device, piped=piped, by_operator=by_operator):
+            with _cast_up(model, targets, boundary, high, device, way, piped=piped):
                 result = run(model)
         except Exception as error:
             reasons.append(first_line(error))
         else:
-            return result, f"golden was cast up one operator at a time, after {reasons[0]}" if reasons else None
+            return result, f"golden was cast up {way.value}, after {reasons[0]}" if reasons else None
         del model
         release_memory()
     return None, f"no golden: {reasons[-1]}"
@@ -107,30 +123,36 @@ def run_golden(
 @contextmanager
 def _cast_up(
     model: Any,
-    target: str,
+    targets: Sequence[str],
     boundary: Boundary,
     high: torch.dtype,
     device: torch.device,
+    way: _Way,
     *,
     piped: bool,
-    by_operator: bool,
 ) -> Iterator[None]:
-    owner, name = locate(model, target)
-    records = iter(boundary.calls)
+    made: Counter[str] = Counter()
 
-    def cast(method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        eager = next(records, boundary.calls[-1] if boundary.calls else CallDtypes())
+    def cast(target: str, method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        known = boundary.calls.get(target) or [CallDtypes()]
+        eager = known[min(made[target], len(known) - 1)]
+        made[target] += 1
         with (
             _wide_arguments((args, kwargs), eager, high, piped=piped) as (wide_args, wide_kwargs),
             torch.autocast(device.type, enabled=False),
-            _Widening(high) if by_operator else nullcontext(),
+            _wide_weights(locate(model, target)[0], high) if way is _Way.IN_EACH_CALL else nullcontext(),
+            _Widening(high) if way is _Way.BY_OPERATOR else nullcontext(),
+            _WideConvolutions(high) if way is _Way.BY_OPERATOR else nullcontext(),
         ):
             result = method(*wide_args, **wide_kwargs)
         # A copy, since the model may keep what it returns, and must keep it wide.
         return map_tensors(_rounding_to(eager.returned, result), result) if piped else result
 
-    with nullcontext() if by_operator else _wide_weights(owner, high), without_tf32(), intercept(owner, name, cast):
-        yield
+    with ExitStack() as stack:
+        for target in targets if way is _Way.THROUGHOUT else ():
+            stack.enter_context(_wide_weights(locate(model, target)[0], high))
+        with without_tf32(), intercept_targets(model, targets, cast):
+            yield
 
 
 @contextmanager
@@ -189,6 +211,19 @@ class _Widening(TorchDispatchMode):
 
         if not func.is_view and not writes_in_place(func):
             args, kwargs = pytree.tree_map(widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+class _WideConvolutions(torch.overrides.TorchFunctionMode):
+    """They refuse a narrow bias before any operator is reached."""
+
+    def __init__(self, high: torch.dtype) -> None:
+        super().__init__()
+        self.high = high
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in CONVOLUTIONS:
+            args, kwargs = pytree.tree_map_only(Tensor, lambda each: _widen(each, self.high), (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 

@@ -4,7 +4,7 @@ import functools
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import combinations
 from typing import Any
@@ -25,7 +25,12 @@ from torchqual.record.effects.memory import HeldOutputs, aliases
 from torchqual.record.effects.state import State
 from torchqual.record.evidence import Watch
 from torchqual.record.recording import Alias, CallRecord, Layout, Raised, Recording, gradient_path
+from torchqual.record.steps import Step, StepRecorder, same_step
 
+Watcher = Callable[[CallRecord, Watch], AbstractContextManager[object]]
+"""A context for the model's own work in one call."""
+StepsByCall = Mapping[tuple[int, int], Sequence[Step] | None]
+"""By the call's number and repeat."""
 WARM_CALLS = 2
 """CUDA graphs warm up in a shape's first call and record in its second. Only later ones replay."""
 MOST_SETTLING_CALLS = 24
@@ -57,19 +62,23 @@ def observe(
     settle: bool = False,
     progress: Callable[[str], None] = lambda stage: None,
     around_call: Callable[[int], AbstractContextManager[object]] = nullcontext,
+    watcher: Watcher | None = None,
+    instead: StepsByCall | None = None,
 ) -> Recording:
     """The calls, which stay as they are, and then the inputs that `plan` names; by default those of `steady_plan`.
 
     `source` is the model that a candidate was built from. A candidate's exception is recorded. An eager side's is
     raised as ModelError, except in a repeat that nobody planned, which a model without `reset` need not take.
     With `settle`, further passes follow while the side still compiles. `around_call` gets each call's number.
+    The pipeline goes on from the steps in `instead`, and not from the target's own results.
     """
     observer = _Observer(side, calls, watch or Watch(), source, count_operators, progress, around_call)
+    observer.watcher, observer.instead = watcher, instead or {}
     recording, declaration = observer.recording, side.declaration
     seed_everything()
     draws_on = side.subject.device if source is None else None
     with observer.watch.each_target_call(
-        side.model, declaration.target, training=declaration.gradients, draws_on=draws_on
+        side.model, side.subject.targets, training=declaration.gradients, draws_on=draws_on
     ):
         try:
             observer.make(range(1, len(calls) + 1))
@@ -126,7 +135,7 @@ class _Observer:
         self.side, self.calls, self.watch, self.progress = side, calls, watch, progress
         self.is_eager, self.count_operators, self.around_call = source is None, count_operators, around_call
         holders = [side.model] if source is None else [side.model, source]
-        self.state = State(holders, side.declaration.target, training=side.declaration.gradients)
+        self.state = State(holders, side.subject.targets, training=side.declaration.gradients)
         self.attributes, self.held = Attributes(holders), HeldOutputs()
         self.recording = Recording(initial=self.state.initial)
         if count_operators:
@@ -135,6 +144,8 @@ class _Observer:
                 self.recording.state_dict_keys = [prefix + key for prefix, each in modules for key in each.state_dict()]
         self.made: Counter[int] = Counter()
         self.position = 1, 0
+        self.watcher: Watcher | None = None
+        self.instead: StepsByCall = {}
 
     def make(self, numbers: Sequence[int]) -> None:
         fresh: list[Arguments] = []
@@ -179,17 +190,21 @@ class _Observer:
         leaves = {path: tensor for path, tensor in given.items() if tensor.is_leaf}
         position = random_position(device)
         counting = self.count_operators and (record.number, record.repeat) == (1, 1)
+        stepwise = side.subject.stepwise and side.subject.piped
+        self.watch.steps = StepRecorder(self.instead.get(self.position)) if stepwise else None
         # A candidate's call may compile for minutes, so only eager calls wait for their turn at a GPU.
         with (
             turn(alone=False) if self.is_eager and device.type == "cuda" else nullcontext(),
             self.watch.counting_operators() if counting else nullcontext() as operators,
             blaming_the_model(),
+            self.watcher(record, self.watch) if self.watcher else nullcontext(),
         ):
             synchronize(device)
             started = time.perf_counter()
             result = call_with_gradients(side, call, functools.partial(self._keep_gradients, record, leaves))
             synchronize(device)
             record.seconds += time.perf_counter() - started
+        record.steps, self.watch.steps = (self.watch.steps.steps or None) if self.watch.steps else None, None
         self.recording.operators = operators or self.recording.operators
         if (after := random_position(device)) != position:
             record.random = hash_text(after.hex())
@@ -252,8 +267,13 @@ def _share_what_is_equal(record: CallRecord, first: CallRecord) -> None:
             {path: theirs[path] for path, leaf in ours.items() if path in theirs and same_bits(leaf, theirs[path])}
         )
     updates = [Flat({name: each.after for name, each in call.updates.items()}) for call in (record, first)]
+    if same_steps := len(record.steps or ()) == len(first.steps or ()) and all(
+        map(same_step, record.steps or (), first.steps or ())
+    ):
+        record.steps = first.steps
     record.as_at_first = (
-        all(same_leaves(*pair) for pair in parts)
+        same_steps
+        and all(same_leaves(*pair) for pair in parts)
         and same_leaves(*updates)
         and (record.aliases, record.devices) == (first.aliases, first.devices)
     )

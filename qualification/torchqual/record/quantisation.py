@@ -16,7 +16,7 @@ from torchqual._util.devices import release_memory
 from torchqual._util.tree import drained, tensors_in
 from torchqual._util.tree.tensors import inner_tensors
 from torchqual.declare.subject import Side
-from torchqual.declare.target import Call, intercept, locate, modules_of, weights_of
+from torchqual.declare.target import Call, intercept_targets, modules_of, weights_of
 from torchqual.record.golden import working_dtype
 
 # Operators that round without changing the dtype, or quantise inside. Any other shows it by its result's dtype.
@@ -57,17 +57,17 @@ def _roundings(side: Side, step: Any) -> int:
     """How many operators of the target round an activation, in the first call."""
     counter = _RoundingCounter()
 
-    def watched(method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def watched(_: str, method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         counter.activations.update(_storages(tensors_in((args, kwargs)).values()))
         with counter:
             return method(*args, **kwargs)
 
     # A second model may not fit, and some operators refuse to be watched. Tight limits are the safe side.
     with suppress(Exception), torch.no_grad():
-        fresh, target = side.subject.side(step), side.declaration.target
+        fresh, targets = side.subject.side(step), side.subject.targets
         args, kwargs = fresh.calls()[0]
-        counter.working_size = working_dtype(fresh.model, target, (args, kwargs)).itemsize
-        with intercept(*locate(fresh.model, target), watched):
+        counter.working_size = working_dtype(fresh.model, targets, (args, kwargs)).itemsize
+        with intercept_targets(fresh.model, targets, watched):
             drained(fresh.call(args, kwargs))
         del fresh, args, kwargs
     if side.subject.device.type != "cpu":

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchqual._util.tree import Flat
+from torchqual.record.choices.trace import Trace
+from torchqual.record.steps import Step, stacked
 
 
 @dataclass
@@ -17,8 +19,9 @@ class CallEvidence:
     """Entries into compiled code, by runtime."""
     graphs: int = 0
     """Graphs compiled during it."""
-    target_calls: int = 0
-    eager_target_calls: list[int] = field(default_factory=list)
+    target_calls: Counter[str] = field(default_factory=Counter)
+    eager_target_calls: dict[str, list[int]] = field(default_factory=dict)
+    """By target: the numbers of its calls that entered no compiled code."""
     target_shapes: set[tuple[tuple[int, ...], ...]] = field(default_factory=set)
     target_drew: bool = False
     """Whether eager's target drew from torch's random streams."""
@@ -96,6 +99,14 @@ class CallRecord:
     """Where the call left torch's random streams, if it drew from them."""
     evidence: CallEvidence = field(default_factory=CallEvidence)
     seconds: float = 0.0
+    steps: list[Step] | None = None
+    """The target's results within the pipeline, where they are judged."""
+    trace: Trace | None = None
+    """What eager chose and drew. It is kept only until golden has followed it."""
+
+    @property
+    def results(self) -> Flat:
+        return Flat(self.outputs | stacked(self.steps or ()))
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The eager and golden results of a declaration, computed once and shared by its variants."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,14 +23,17 @@ from torchqual.declare.subject import Side, Step, Subject
 from torchqual.declare.target import Arguments, weights_of
 from torchqual.findings import Kind
 from torchqual.record.bits import same_leaves
+from torchqual.record.choices.modes import Guide
+from torchqual.record.choices.tally import SiteResult, Tally
+from torchqual.record.choices.watching import following_eager, watch_again, watching_eager
 from torchqual.record.draws import Draws, record_draws
 from torchqual.record.drift import differs_only_by_chance
 from torchqual.record.evidence import Watch, holds_compiled_module
 from torchqual.record.golden import Boundary, run_golden, working_dtype, working_precision
-from torchqual.record.observe import ModelError, observe
+from torchqual.record.observe import ModelError, StepsByCall, observe
 from torchqual.record.quantisation import quantises_activations
 from torchqual.record.recording import CallRecord, Recording
-from torchqual.record.replay import require_calls
+from torchqual.record.steps import course_of
 
 
 @dataclass
@@ -78,6 +81,12 @@ class Reference:
     draws: Draws | None = None
     """Eager under many seeds, where the target draws random numbers."""
     input_gradients: bool = False
+    watched: bool = False
+    stepwise: bool = False
+    """Both as in `Subject`."""
+    attention_drew: bool = False
+    sites: list[SiteResult] = field(default_factory=list)
+    """Where eager chooses, and how the choices that it was led to make stand against golden."""
     ran_compiled: bool = False
     peak_bytes: int = 0
     why_no_golden: str | None = None
@@ -108,7 +117,7 @@ class Reference:
 
     def settled(self, subject: Subject) -> Subject:
         """The subject as it was recorded."""
-        return replace(subject, input_gradients=self.input_gradients)
+        return replace(subject, input_gradients=self.input_gradients, watched=self.watched, stepwise=self.stepwise)
 
     def save(self, path: Path) -> None:
         partial = path.with_suffix(".partial")
@@ -174,23 +183,45 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     _note_repeatability(subject, reference, second)
     if reference.target_is_random and not (reference.stateful or reference.unrepeatable):
         reference.draws = record_draws(side, calls, first_seed=1)
+    unchanged = [] if reference.stateful or reference.drifts else [side]
     del side, calls
+    seen = watch_again(reference.eager, subject, step, unchanged, drifts=reference.drifts)
+    reference.watched, reference.stepwise, reference.drifts = seen.watched, seen.stepwise, seen.drifts
+    reference.attention_drew = any(call.trace and call.trace.attention_drew for call in reference.eager.calls)
     release_memory()
 
-    if full_golden and not for_golden:
+    if full_golden and not (for_golden or seen.watched or seen.stepwise):
         reference.golden = full_golden
-    else:
-        _add_golden(reference, lambda: subject.side(for_golden, golden=True), Side.calls, boundary, dtype, subject)
-        release_memory()
+        return reference
+    subject = replace(subject, watched=seen.watched, stepwise=seen.stepwise)
+    _add_golden(reference, lambda: subject.side(for_golden, golden=True), Side.calls, boundary, dtype, subject)
+    release_memory()
+    if seen.stepwise_for_choices and not any(site.in_doubt and not site.in_target for site in reference.sites):
+        reference.stepwise = False  # as with a scheduler that only looks up its time step
+        for call in (*reference.eager.every, *(reference.golden.every if reference.golden else ())):
+            call.steps = None
     return reference
 
 
 def reference_for(
-    eager: Side, golden: Callable[[], Side], calls: list[Arguments], plan: Sequence[int] | None = None
+    eager: Side,
+    golden: Callable[[], Side],
+    calls: list[Arguments],
+    plan: Sequence[int] | None = None,
+    *,
+    guides: Mapping[tuple[int, int], Guide] | None = None,
+    instead: StepsByCall | None = None,
+    free: bool = False,
 ) -> Reference:
-    """Eager and golden for other calls than the declared ones. Raises ModelError if eager refuses them."""
-    reference, boundary, dtype = _eager(eager, calls, plan=plan)
-    _add_golden(reference, golden, lambda _: calls, boundary, dtype, eager.subject)
+    """Eager and golden for other calls than the declared ones. Raises ModelError if eager refuses them.
+
+    With `guides` and `instead`, both follow a candidate. With `free`, golden makes the target's choices itself.
+    """
+    reference, boundary, dtype = _eager(eager, calls, plan=plan, guides=guides, instead=instead)
+    reference.drifts |= bool(plan and guides)
+    for trace in (call.trace for call in reference.eager.every if call.trace and free):
+        trace.made = [each for each in trace.made if not each.in_target]
+    _add_golden(reference, golden, lambda _: calls, boundary, dtype, eager.subject, instead)
     return reference
 
 
@@ -221,13 +252,19 @@ def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
 
 
 def _eager(
-    side: Side, calls: list[Arguments], *, plan: Sequence[int] | None = None, count_operators: bool = False
+    side: Side,
+    calls: list[Arguments],
+    *,
+    plan: Sequence[int] | None = None,
+    count_operators: bool = False,
+    guides: Mapping[tuple[int, int], Guide] | None = None,
+    instead: StepsByCall | None = None,
 ) -> tuple[Reference, Boundary, torch.dtype]:
-    boundary, target, device = Boundary(), side.declaration.target, side.subject.device
-    dtype = working_dtype(side.model, target, calls)
-    with boundary.listening(side.model, target, device):
-        recording = observe(side, calls, plan=plan, count_operators=count_operators)
-    require_calls(boundary, target)
+    boundary, targets, device = Boundary(), side.subject.targets, side.subject.device
+    dtype = working_dtype(side.model, targets, calls)
+    watcher = watching_eager(side, guides) if side.subject.watched else None
+    with boundary.listening(side.model, targets, device):
+        recording = observe(side, calls, plan=plan, count_operators=count_operators, watcher=watcher, instead=instead)
     precision = working_precision(side.model, dtype, boundary, device)
     if (boundary.autocast or dtype).itemsize >= 4 and quantises_activations(side):
         precision = for_quantised_activations(precision)
@@ -244,8 +281,10 @@ def _add_golden(
     boundary: Boundary,
     dtype: torch.dtype,
     subject: Subject,
+    instead: StepsByCall | None = None,
 ) -> None:
     sides: list[Side] = []
+    eager = reference.eager
 
     def model() -> Any:
         sides.clear()
@@ -253,12 +292,23 @@ def _add_golden(
         return sides[0].model
 
     def run(_: Any) -> Recording:
-        side = sides.pop()
-        return observe(side, calls(side), plan=reference.plan_for_golden)
+        side, tally = sides.pop(), Tally()
+        watcher = following_eager(eager, tally) if subject.watched else None
+        recording = observe(side, calls(side), plan=reference.plan_for_golden, watcher=watcher, instead=instead)
+        reference.sites = tally.results()
+        return recording
 
-    reference.golden, note = run_golden(
-        model, run, subject.declared.target, boundary, dtype, subject.device, piped=subject.piped
-    )
+    def golden() -> tuple[Recording | None, str | None]:
+        return run_golden(model, run, subject.targets, boundary, dtype, subject.device, piped=subject.piped)
+
+    reference.golden, note = golden()
+    pairs = zip(reference.golden.every if reference.golden else (), eager.every, strict=False)
+    if not instead and any(course_of(ours.steps) != course_of(theirs.steps) for ours, theirs in pairs):
+        # The pipeline chooses where no operator shows it, as in NumPy.
+        instead = {(call.number, call.repeat): call.steps for call in eager.every}
+        reference.golden, note = golden()
+    for call in eager.every:
+        call.trace = None
     if reference.golden is None:
         reference.why_no_golden = note
     elif note:

@@ -8,14 +8,13 @@ import cloudpickle
 import torch
 
 from torchqual._util.devices import seed_everything
-from torchqual._util.errors import DeclarationError
 from torchqual._util.tree import clone, drained
 from torchqual.declare.subject import Route, Side, Subject
 from torchqual.declare.target import Arguments, Call, intercept, locate
 from torchqual.record.golden import Boundary
 
 
-def record_target_calls(side: Side, calls: list[Arguments]) -> tuple[list[Arguments], torch.dtype | None]:
+def record_target_calls(side: Side, calls: list[Arguments], target: str) -> tuple[list[Arguments], torch.dtype | None]:
     """The calls as they were before the target ran, and the autocast around them."""
     made: list[Arguments] = []
 
@@ -24,16 +23,15 @@ def record_target_calls(side: Side, calls: list[Arguments]) -> tuple[list[Argume
             made.append(clone((args, kwargs)))
         return method(*args, **kwargs)
 
-    boundary, target = Boundary(), side.declaration.target
+    boundary = Boundary()
     seed_everything()
     with (
-        boundary.listening(side.model, target, side.subject.device),
+        boundary.listening(side.model, [target], side.subject.device),
         intercept(*locate(side.model, target), note),
         torch.set_grad_enabled(side.declaration.gradients),
     ):
         for args, kwargs in calls:
             drained(side.call(args, kwargs))
-    require_calls(boundary, target)
     return made, boundary.autocast
 
 
@@ -44,15 +42,7 @@ def with_replay(subject: Subject, folder: Path) -> Subject:
     path, dtype_file = folder / "replayed.pt", folder / "autocast.pt"
     if not dtype_file.exists():
         side = subject.side()
-        made, autocast = record_target_calls(side, side.calls())
+        made, autocast = record_target_calls(side, side.calls(), subject.targets[0])
         torch.save(made, path, pickle_module=cloudpickle, pickle_protocol=4)
         torch.save(autocast, dtype_file)
     return replace(subject, replayed=path, route=Route(direct=True, autocast=torch.load(dtype_file)))
-
-
-def require_calls(boundary: Boundary, target: str) -> None:
-    if not boundary.calls:
-        raise DeclarationError(
-            f"the pipeline never called the model's {target!r}; call it in `run`, "
-            "or set `target` to the method or submodule that `run` does call"
-        )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchqual._compat.dynamo import reset_compiler
 from torchqual._compat.inductor import inductor_settings
 from torchqual._compat.kernels.mapping import mapping_kernels
 from torchqual._compat.tensors import FORWARD_HOOKS
@@ -53,7 +54,7 @@ class Candidate:
             built = variant(side.model, example)
         synchronize(side.subject.device)
         candidate.build_s = time.perf_counter() - started
-        candidate.side = replace(side, model=_as_stand_in(built, side.model, example.target))
+        candidate.side = replace(side, model=_as_stand_in(built, side.model, example))
         return candidate
 
     @contextmanager
@@ -65,6 +66,19 @@ class Candidate:
             if self.aligned:
                 stack.enter_context(inductor_settings({"fallback_random": True}))
             yield
+
+    @contextmanager
+    def from_the_start(self) -> Iterator[None]:
+        """The calls in the block meet the graphs that they met at first. Those come from the caches.
+
+        torch.compile replaces its graph for one shape with a dynamic one once it has seen a second shape.
+        """
+        graphs = self.watch.graphs
+        reset_compiler()
+        try:
+            yield
+        finally:
+            self.watch.graphs = graphs
 
     def observe(
         self, calls: list[Arguments], reference: Reference, progress: Progress = silent, *, further: bool = False
@@ -84,7 +98,8 @@ class Candidate:
             )
 
 
-def _as_stand_in(built: Any, model: Any, target: str) -> Any:
+def _as_stand_in(built: Any, model: Any, example: Example) -> Any:
+    target = example.target
     if isinstance(built, Variant):
         raise DeclarationError("the variant returned a recipe; apply it, as in inductor()(model, example)")
     if isinstance(built, torch.nn.Module) or not callable(built):
@@ -95,6 +110,8 @@ def _as_stand_in(built: Any, model: Any, target: str) -> Any:
         raise DeclarationError(f"the variant returned {built!r:.80}; return the compiled model")
     if target != "forward" and hasattr(built, target.split(".")[0]):
         return built
+    if example.parts:
+        raise DeclarationError("the variant returned a function; with several targets, return the whole model")
     # A bare callable takes the target's place, so that the pipeline still finds the model's other attributes.
     twin = (stand_in if isinstance(built, Package | Dispatcher) else lending_stand_in)(model, target, lambda _: built)
     if target == "forward":  # it stands for the whole call, so the model's hooks are its business

@@ -15,6 +15,7 @@ from torchqual.record.observe import ModelError, observe
 from torchqual.record.recording import Recording
 from torchqual.record.reference import Reference, golden_step, reference_for
 from torchqual.record.summation import RunningSums
+from torchqual.trial.choices.following import Followed, Lead, follow
 
 NOISE_DRAWS = 6
 
@@ -26,6 +27,9 @@ class Eager(Protocol):
 
     def exact(self, calls: list[Arguments], route: Route) -> Recording:
         """Eager without the variant's lossy step."""
+
+    def following(self, calls: list[Arguments], route: Route, lead: Lead) -> Followed:
+        """With the candidate's choices, as far as they can be found."""
 
     def noise(
         self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
@@ -48,6 +52,9 @@ class LocalEager(Eager):
     def exact(self, calls: list[Arguments], route: Route) -> Recording:
         return observe(self._kept(route, None), calls, plan=())
 
+    def following(self, calls: list[Arguments], route: Route, lead: Lead) -> Followed:
+        return follow(self.subject.routed(route), self.step, calls, lead)
+
     def noise(
         self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
     ) -> list[Reference]:
@@ -60,6 +67,9 @@ class LocalEager(Eager):
                 _keep_gradients(drawn[-1], gradients)
             release_memory()
         return drawn
+
+    def release(self) -> None:
+        self._sides.clear()
 
     def _kept(self, route: Route, step: Step, *, golden: bool = False) -> Side:
         key = step is not None, golden

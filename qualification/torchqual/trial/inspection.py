@@ -64,8 +64,16 @@ def _measuring(inspector: Inspector, device: torch.device) -> Iterator[None]:
 
 
 def _further_pass(setup: Setup, started: Started, failing: int | None) -> None:
+    candidate, graphs = started.candidate, started.candidate.inspector.graphs.values()
+    _judge_calls(setup, started, _calls_to_repeat(setup, started, failing), failing)
+    replaced = [graph.first_call for graph in graphs if graph.first_call and not graph.shapes]
+    if replaced and candidate.inspector.in_force and not (candidate.inspector.wrong or setup.reference.stateful):
+        with candidate.from_the_start():
+            _judge_calls(setup, started, list(range(1, max(replaced) + 1)), None)
+
+
+def _judge_calls(setup: Setup, started: Started, numbers: list[int], failing: int | None) -> None:
     candidate, inspector = started.candidate, started.candidate.inspector
-    numbers = _calls_to_repeat(setup, started, failing)
 
     @contextmanager
     def judging(position: int) -> Iterator[None]:

@@ -7,8 +7,9 @@ from torchqual._util.hashing import hash_text, hash_tree
 from torchqual._util.tree import has_storage, tensors_in
 from torchqual.declare.subject import Route
 from torchqual.declare.target import Arguments
+from torchqual.declare.variant import Example
 from torchqual.findings import CheckId, Finding, Kind
-from torchqual.judge import Judgement, judge
+from torchqual.judge import Judgement
 from torchqual.judge.kernels import kernel_finding
 from torchqual.judge.lossy import Stepped, lossy_budget
 from torchqual.record.observe import ModelError
@@ -37,8 +38,14 @@ class Prober:
     """The file of the declared inputs' reference. Beside it, variants share those of further inputs."""
 
     @classmethod
-    def at_target(cls, setup: Setup, started: Started, shared: Path | None = None) -> "Prober":
-        return cls(setup, started, Route(direct=True, autocast=started.example.autocast), shared)
+    def at_target(
+        cls, setup: Setup, started: Started, example: Example | None = None, shared: Path | None = None
+    ) -> "Prober":
+        example = example or started.example
+        return cls(setup, started, Route(direct=True, autocast=example.autocast, target=example.target), shared)
+
+    def __post_init__(self) -> None:
+        self.route = replace(self.route, plain_attention=self.started.candidate.side.subject.route.plain_attention)
 
     def probe(self, label: str, call: Arguments, *, degenerate: bool = False) -> Finding | None:
         """The gravest finding. A `degenerate` input, such as all zeros, is full of ties and cancellations."""
@@ -59,10 +66,7 @@ class Prober:
         known = len(candidate.inspector.wrong)
         recording = candidate.observe([call], reference, further=True)
         setup.progress(Stage(f"comparing at {label}"))
-        if degenerate:
-            judgement = judge(setup.sides(recording, reference))
-        else:
-            judgement = setup.judge(recording, [call], reference, self.route)
+        judgement = setup.judge(recording, [call], candidate, reference, resample=not degenerate)
         findings = [finding for finding in judgement.findings if self._counts(finding, judgement, degenerate)]
         findings += map(kernel_finding, candidate.inspector.wrong[known:])
         findings += self._lossy_findings(reference.eager, exact, degenerate)
@@ -98,7 +102,7 @@ class Prober:
         if not (degenerate and finding.numeric):
             return True
         # Rounding may break a tie either way, so only a gross error of a floating-point output counts.
-        usual = self.setup.reference.eager.calls[0].outputs.tensors().get(finding.path or "")
+        usual = self.setup.reference.eager.calls[0].results.tensors().get(finding.path or "")
         if finding.check is not CheckId.ERROR or (usual is not None and not usual.is_floating_point()):
             return False
         size = float(usual.float().nan_to_num(0, 0, 0).square().mean().sqrt()) if usual is not None else 1.0

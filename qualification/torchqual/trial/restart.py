@@ -111,7 +111,7 @@ def _remarks(id: CheckId, later: Restart) -> Iterator[Remark]:
 
 def _against_eager(id: CheckId, later: Restart, checks: set[CheckId]) -> Iterator[Finding]:
     if later.cold.sound:  # else the build's checks say it all
-        judgement = later.setup.judge(later.warm.recording, later.warm.calls)
+        judgement = later.setup.judge(later.warm.recording, later.warm.calls, later.warm.candidate)
         for finding in judgement.failures:
             if finding.check in checks and not (finding.numeric and later.setup.reference.target_is_random):
                 yield replace(finding, check=id, text=f"in {STARTS[later.phase]}: {finding.text}")

@@ -16,6 +16,8 @@ from torchqual.record.recording import Recording
 from torchqual.record.reference import Identity, Reference
 from torchqual.report.measured import Start
 from torchqual.trial.candidate import Candidate
+from torchqual.trial.choices.reading import lead_of
+from torchqual.trial.choices.ties import judge_following, may_be_ties, ties_of
 from torchqual.trial.eager import NOISE_DRAWS, Eager, LocalEager
 from torchqual.trial.stages import Blame, Progress, Stage, silent
 from torchqual.trial.timing import CacheUse
@@ -73,7 +75,8 @@ class Setup:
         store.mkdir(exist_ok=True)
         example = self.subject.example(store)
         release_memory()
-        side = self.subject.side()
+        plain = aligned and self.reference.attention_drew
+        side = replace(self.subject, route=replace(self.subject.route, plain_attention=plain)).side()
         calls = side.calls()
         identity, caches, breaks = Identity.of(side, calls), CacheUse(), graph_breaks()
         if self.exact is not self.reference or not self.variant.lossy:
@@ -103,16 +106,36 @@ class Setup:
         self,
         recording: Recording,
         calls: list[Arguments],
+        candidate: Candidate,
         reference: Reference | None = None,
-        route: Route | None = None,
+        *,
         counts: Callable[[Finding], bool] | None = None,
+        resample: bool = True,
     ) -> Judgement:
+        """Against eager, or where that fails, against an eager side that makes the candidate's choices."""
+        sides, route = replace(self.sides(recording, reference), counts=counts), candidate.side.subject.route
+
+        def settled(first: Judgement) -> Judgement:
+            assert first.reference
+            return (
+                self._resampled(first, replace(sides, reference=first.reference), calls, route) if resample else first
+            )
+
+        first = judge(sides)
+        first.ties = ties_of(sides.reference)
+        if counts or not may_be_ties(first, sides, self.subject.stepwise):
+            return settled(first)
+        self.progress(Stage("reading the candidate's choices", Blame.VARIANT_IF_FATAL))
+        lead = lead_of(candidate, recording, calls, sides.reference)
+        self.progress(Stage("following the candidate's choices"))
+        return judge_following(first, sides, lead, lambda lead: self.eager.following(calls, route, lead), settled)
+
+    def _resampled(self, first: Judgement, sides: Sides, calls: list[Arguments], route: Route) -> Judgement:
         """Where a limit is only just missed, eager's noise is sampled again before the verdict stands.
 
         One sample can be small by luck, above all for tiny outputs and for errors that all elements share.
         """
-        sides = replace(self.sides(recording, reference), counts=counts)
-        first, reference = judge(sides), sides.reference
+        reference = sides.reference
         wrong = {(finding.call, finding.path) for finding in first.failures if finding.numeric}
         missed = [
             (each, limit)
@@ -130,8 +153,9 @@ class Setup:
             plan = reference.eager.plan
         else:
             plan, calls = [], calls[: max(each.call for each, _ in missed)]
-        noise = self.eager.noise(calls, route or self.subject.route, plan, doubted)
+        noise = self.eager.noise(calls, route, plan, doubted)
         enough = sum(each.golden is not None for each in noise) >= NOISE_DRAWS / 2
         second = judge(replace(sides, noise=noise, resampled=enough))
         second.add([Note(f"eager's noise was also sampled on {len(noise)} slightly changed inputs")])
+        second.ties = first.ties
         return second

@@ -96,7 +96,7 @@ def _artifact_search(sweeping: Sweeping, artifact: Artifact, space: InputSpace, 
     examples, seed = (declared.examples, declared.seed) if declared else (ARTIFACT_EXAMPLES, 0)
     ranges = Sweep(sizes=space.sizes, make=space.call, examples=examples, seed=seed)
     return Search(
-        Prober.at_target(sweeping.trial.setup, sweeping.trial.started, _shared(sweeping, ranges)),
+        Prober.at_target(sweeping.trial.setup, sweeping.trial.started, artifact.example, _shared(sweeping, ranges)),
         ranges,
         lambda point: space.call(dict(point.sizes)),
         base=landmarks(ranges)[0],

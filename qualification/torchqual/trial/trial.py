@@ -9,8 +9,11 @@ from torchqual.declare.target import locate
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Remark, Status
 from torchqual.judge import Judgement, judge
 from torchqual.judge.distribution import wrong_distributions
+from torchqual.judge.sides import has_steps
 from torchqual.record.draws import MOST_INPUTS, SEEDS, Place, record_draws
 from torchqual.record.observe import ModelError
+from torchqual.record.recording import Recording
+from torchqual.trial.choices.following import Lead, as_declared
 from torchqual.trial.inspection import inspect_kernels
 from torchqual.trial.kernels.inspector import Inspector
 from torchqual.trial.probe import Prober, RefusedError, why_no_further_inputs
@@ -33,9 +36,12 @@ class Trial:
 
 
 def artifacts_of(started: Started) -> list[Artifact]:
-    candidate = started.candidate
-    target = getattr(*locate(candidate.side.model, started.example.target))
-    return [each for runtime in candidate.watch.runtimes for each in runtime.artifacts(target, started.example)]
+    candidate, found = started.candidate, []
+    for example in started.example.parts.values() or [started.example]:
+        target = getattr(*locate(candidate.side.model, example.target))
+        reached = (each for runtime in candidate.watch.runtimes for each in runtime.artifacts(target, example))
+        found.append([replace(each, example=example) for each in reached])
+    return [max(alike, key=lambda each: bool(each.space)) for alike in zip(*found, strict=True)]
 
 
 def run_trial(setup: Setup) -> Trial:
@@ -47,23 +53,29 @@ def judge_started(setup: Setup, started: Started) -> Trial:
     if setup.reference.random and not started.recording.error:
         trial = _judge_random(setup, started)
     else:
-        trial = Trial(setup, started, setup.judge(started.recording, started.calls), started.candidate.inspector)
+        trial = Trial(
+            setup,
+            started,
+            setup.judge(started.recording, started.calls, started.candidate),
+            started.candidate.inspector,
+        )
         inspect_kernels(setup, started, trial.judgement)
     ran = started.recording.ran
     for runtime in started.candidate.watch.runtimes:
         trial.judgement.add(runtime.remarks(ran) if runtime.name in ran else ())
-    trial.judgement.add(_pipeline_remarks(setup))
+    trial.judgement.add(_pipeline_remarks(setup, trial.started.recording))
     if not trial.judgement.findings:
         trial.judgement.add(_unreached_artifacts(trial))
     return trial
 
 
-def _pipeline_remarks(setup: Setup) -> Iterator[Remark]:
+def _pipeline_remarks(setup: Setup, recording: Recording) -> Iterator[Remark]:
     yield from map(Note, setup.reference.notes)
     calls = setup.reference.eager.calls
     compared = [leaf for call in calls for part in (call.outputs, call.gradients) for leaf in part.tensors().values()]
-    if setup.subject.piped and not any(leaf.is_floating_point() or leaf.is_complex() for leaf in compared):
-        text = "`run` returns no floating-point value, so errors can hide; `replay = True` compares the model's own"
+    has_floats = any(leaf.is_floating_point() or leaf.is_complex() for leaf in compared)
+    if setup.subject.piped and not (has_floats or all(map(has_steps, recording.calls, calls))):
+        text = "`run` returns only discrete values, and the target's own could not be recorded, so errors can hide"
         yield Caveat(CaveatKind.DISCRETE_OUTPUTS, text)
 
 
@@ -76,6 +88,8 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
     follows_eager = not any(each.kind is Kind.RANDOM for each in suspect) and not (
         reference.target_is_random and any(each.numeric or each.kind is Kind.SHAPE for each in suspect)
     )
+    # A pipeline that samples uses more or fewer numbers once a tie has flipped.
+    follows_eager |= reference.stepwise and not reference.target_is_random
 
     def counts(finding: Finding) -> bool:
         place = Place(finding.call or 0, finding.path or "", finding.check is CheckId.GRADIENTS)
@@ -84,7 +98,7 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
             return drawn is None or drawn.samples is not None
         return not finding.numeric or (place in draws and not draws[place].varies)
 
-    shipped = setup.judge(started.recording, started.calls, counts=None if follows_eager else counts)
+    shipped = setup.judge(started.recording, started.calls, started.candidate, counts=None if follows_eager else counts)
     if draws and not shipped.failures:
         shipped.add(_distribution(setup, started))
     inspect_kernels(setup, started, shipped)
@@ -97,7 +111,13 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
         return Trial(setup, started, shipped, inspector)
     reset_compiler()
     aligned = setup.start(aligned=True)
-    judgement = setup.judge(aligned.recording, aligned.calls)
+    route = aligned.candidate.side.subject.route
+    plain = None
+    if route.plain_attention:
+        plain = as_declared(
+            reference, setup.eager.following(aligned.calls, route, Lead(reference.eager.plan)).reference
+        )
+    judgement = setup.judge(aligned.recording, aligned.calls, aligned.candidate, plain)
     judgement.findings = [
         replace(finding, text=f"{finding.text}, with both sides drawing the same random numbers")
         if finding.numeric and finding.failed
@@ -133,7 +153,7 @@ def _unreached_artifacts(trial: Trial) -> Iterator[Finding]:
         why = why_no_further_inputs(trial.setup.reference)
         if artifact.space and not why:
             sizes = {name: choices[len(choices) // 2] for name, choices in artifact.space.sizes.items()}
-            prober = Prober.at_target(trial.setup, trial.started)
+            prober = Prober.at_target(trial.setup, trial.started, artifact.example)
             try:
                 finding = prober.probe(f"the {artifact.name}", artifact.space.call(sizes))
             except RefusedError as error:

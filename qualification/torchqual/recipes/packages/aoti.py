@@ -39,7 +39,7 @@ from torchqual.recipes.packages.contract import Contract, laid_out, memory_order
 from torchqual.recipes.packages.dispatcher import Dispatcher
 from torchqual.recipes.packages.handle import Package, register_result_type
 from torchqual.recipes.packages.package_build import building_packages, package_folder
-from torchqual.recipes.packages.shipping import StrPath, delivered
+from torchqual.recipes.packages.shipping import StrPath, delivered, require_one_target
 from torchqual.recipes.stand_ins.weights import hollow_copy, refuse_new_weights, release_weights
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -77,6 +77,7 @@ def package(path: StrPath) -> Variant:
     """The very `.pt2`, or folder of buckets, at `path`, in place of the target."""
 
     def build(model: Any, example: Example) -> Any:
+        require_one_target(example, path)
         if Path(path).is_dir():
             return bucketed(model, example.target, Dispatcher(path))
         return packaged(model, example.target, Package(path))

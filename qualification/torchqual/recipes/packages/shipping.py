@@ -18,6 +18,7 @@ def delivered(example: Example, build: Callable[[], Path], path: StrPath | None)
 
     A qualification builds once for all its processes, and leaves `path` alone until the variant has passed.
     """
+    require_one_target(example, path)
     if example.store is None:
         return build() if path is None else ship(build(), Path(path))
     slot = example.store.next_slot()
@@ -28,6 +29,14 @@ def delivered(example: Example, build: Callable[[], Path], path: StrPath | None)
         _check_destination(built, Path(path))
         example.store.ship_after_pass(built, path)
     return built
+
+
+def require_one_target(example: Example, path: StrPath | None) -> None:
+    if path is not None and example.one_of_several:
+        raise DeclarationError(
+            f"one path cannot hold the packages of several targets; write the variant as a function, and apply a "
+            f"recipe to each part, as in aoti(path=...)(model, example.parts[{example.target!r}])"
+        )
 
 
 def ship(built: Path, path: Path) -> Path:

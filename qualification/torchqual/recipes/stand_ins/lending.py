@@ -32,6 +32,11 @@ def lending_stand_in(model: Any, target: str, replace: Callable[[Call], Call]) -
         loans.append(Loan(original, node, frozenset({step, CHILDREN, *FORWARD_HOOKS})))
         original, node = getattr(original, step), getattr(node, step)
     loans.append(Loan(original, node, frozenset({name, *FORWARD_HOOKS})))
+    # `model` may be a stand-in already, for another target. Its calls must now borrow from the new twin.
+    twins = {id(loan.original): loan.twin for loan in loans}
+    for loan in loans:
+        earlier = {key: each for key, each in vars(loan.twin).items() if isinstance(each, LendingCall)}
+        vars(loan.twin).update({key: each.borrowing_from(twins) for key, each in earlier.items() if key != name})
     vars(node)[name] = LendingCall(getattr(owner, name), replace, loans)
     return twin
 
@@ -66,6 +71,13 @@ class LendingCall:
         finally:
             for borrower, loan in reversed(begun):
                 self._end(borrower, loan)
+
+    def borrowing_from(self, twins: Mapping[int, Any]) -> "LendingCall":
+        """With these twins, by the id of those that they were copied from."""
+        call = object.__new__(LendingCall)
+        vars(call).update(vars(self))
+        call._loans = [Loan(each.original, twins.get(id(each.twin), each.twin), each.withheld) for each in self._loans]
+        return call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._method, self._replace, self._loans)

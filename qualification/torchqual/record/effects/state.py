@@ -1,7 +1,7 @@
 """Which of a model's buffers and parameters its calls change."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,8 @@ class State:
     sample, since its gradient answers for the rest, and any other is recorded whole.
     """
 
-    def __init__(self, holders: list[Any], target: str, *, training: bool) -> None:
-        self.holders, self.target, self.training = holders, target, training
+    def __init__(self, holders: list[Any], targets: Sequence[str], *, training: bool) -> None:
+        self.holders, self.targets, self.training = holders, targets, training
         self.initial = Flat()
         """The starting values of whatever has changed."""
         self.start = Flat({name: host_copy(tensor) for name, tensor in self._weights(buffers_of, "buffer").items()})
@@ -103,9 +103,9 @@ class State:
 
     def _full_name(self, name: str, weights: dict[str, Tensor]) -> str | None:
         """A runtime names a weight from the module that it compiled, which is usually the target or its owner."""
-        likely = [f"{self.target}.{name}", f"{self.target.rpartition('.')[0]}.{name}", name]
+        likely = [f"{owner}.{name}" for target in self.targets for owner in (target, target.rpartition(".")[0])]
         others = [full for full in weights if full.endswith(f".{name}")]
-        return next((full for full in (*likely, *others) if full in weights), None)
+        return next((full for full in (*likely, name, *others) if full in weights), None)
 
 
 def _checksum(parameter: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ class Evaluation:
         """As written. One for each tensor of a step that gives several."""
         self.terms: dict[str, float] = {}
         self.on_gpu: torch.device | None = None
+        self.heard: Callable[[Step, Any, Any, Any], None] | None = None
+        """Is told each step's arguments and result."""
 
     def written(self) -> Tensor:
         """Call it first: it also learns the dtypes, and the lengths of the sums."""
@@ -170,6 +172,8 @@ class Evaluation:
         readers = Counter(name for step in self.piece.steps for name in step.reads)
         for step in self.piece.steps:
             values[step.name] = apply(step, values)
+            if self.heard:
+                self.heard(step, *self._arguments(step, values), values[step.name])
             readers.subtract(step.reads)
             for name in step.reads:
                 if not readers[name]:

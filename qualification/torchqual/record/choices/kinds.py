@@ -1,0 +1,273 @@
+"""One run of an operator that chooses: its scores, its result, and how far from right another result would be."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+SCORES, OVERLAPS = "scores", "overlaps"
+MOST_BOXES = 1024
+"""Of those whose overlaps are sampled for their noise."""
+
+
+class Scores(NamedTuple):
+    values: Tensor
+    sizes: Tensor
+    """Of the terms behind each value, on which its rounding depends."""
+
+
+class Gaps(NamedTuple):
+    """For each differing element: how far golden's scores would have to move for that result to be right."""
+
+    gaps: Tensor
+    sizes: Tensor
+    places: Tensor
+    """Flat indices into the result."""
+
+
+class Fit(NamedTuple):
+    """Another result, without the parts that no rounding could explain."""
+
+    chosen: Tensor
+    kept: float
+    """The share of it that was taken."""
+    regret: float
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
+
+
+class Choice(ABC):
+    chosen: Tensor
+    """The discrete part of the operator's own result."""
+    shape: tuple[int, ...]
+    """Of the scores."""
+    eps: float
+    """The last place of their dtype."""
+    free_ties = False
+    """Whether torch leaves it open which way an exact tie falls."""
+
+    @abstractmethod
+    def scores(self) -> dict[str, Scores]: ...
+
+    @abstractmethod
+    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """And their sizes, both shaped as `chosen`."""
+
+    def result(self, chosen: Tensor) -> Any:
+        """What the operator returns, had it chosen so."""
+        return torch.empty_like(self.chosen).copy_(chosen)
+
+    def accepts(self, chosen: Tensor) -> bool:
+        return chosen.shape == self.chosen.shape
+
+    def flips(self, chosen: Tensor, own: Tensor) -> tuple[int, dict[str, Gaps]]:
+        """How many choices differ between the two, and how far those of `chosen` are from right."""
+        places = differing(chosen, own).reshape(-1).nonzero()[:, 0]
+        gaps, sizes = (each.reshape(-1)[places] for each in self.gaps(chosen))
+        return len(places), {SCORES: Gaps(gaps, sizes, places)}
+
+    def fit(self, hint: Tensor, tolerance: Callable[[Tensor], Tensor]) -> Fit:
+        gaps, sizes = self.gaps(hint)
+        near = self._whole_rows(hint, gaps <= tolerance(sizes))
+        chosen = torch.where(near, hint.to(self.chosen.dtype), self.chosen)
+        return Fit(chosen, float(near.float().mean()), float(torch.where(near, gaps, tolerance(sizes)).mean()))
+
+    def _whole_rows(self, hint: Tensor, near: Tensor) -> Tensor:
+        return near
+
+
+def differing(one: Tensor, other: Tensor) -> Tensor:
+    return (one != other) & ~(one.isnan() & other.isnan())
+
+
+def _distance(one: Tensor, other: Tensor) -> Tensor:
+    return torch.where(one == other, 0, (one - other).abs().nan_to_num(math.inf, math.inf))
+
+
+@dataclass
+class Ranking(Choice):
+    """The indices of the largest, the smallest or all scores, in order."""
+
+    given: Tensor
+    axis: int | None
+    own: Any
+    in_order: bool = True
+    free_ties: bool = False
+
+    def __post_init__(self) -> None:
+        self.chosen = self.own if isinstance(self.own, Tensor) else self.own[1]
+        self.shape, self.eps = tuple(self.given.shape), torch.finfo(self.given.dtype).eps
+        if self.axis is None or not self.given.ndim:
+            self.given, self.axis = self.given.reshape(-1), 0
+
+    def scores(self) -> dict[str, Scores]:
+        return {SCORES: Scores(self.given, self.given)}
+
+    def result(self, chosen: Tensor) -> Any:
+        indices = super().result(chosen)
+        if isinstance(self.own, Tensor):
+            return indices
+        return torch.empty_like(self.own[0]).copy_(self._gathered(indices).reshape(indices.shape)), indices
+
+    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        theirs, ours = widened(self._gathered(chosen)), widened(self._gathered(self.chosen))
+        if not self.in_order:
+            ours = torch.empty_like(ours).scatter_(self._axis, theirs.argsort(self._axis), ours.sort(self._axis)[0])
+        gaps = _distance(theirs, ours).reshape(chosen.shape).masked_fill(chosen == self.chosen, 0)
+        return gaps, torch.maximum(theirs.abs(), ours.abs()).reshape(chosen.shape)
+
+    @property
+    def _axis(self) -> int:
+        return self.axis or 0
+
+    def _with_axis(self, indices: Tensor) -> Tensor:
+        shape = list(self.given.shape)
+        shape[self._axis] = -1
+        return indices.reshape(shape).long()
+
+    def _gathered(self, indices: Tensor) -> Tensor:
+        return self.given.gather(self._axis, self._with_axis(indices).clamp(0, self.given.shape[self._axis] - 1))
+
+    def _whole_rows(self, hint: Tensor, near: Tensor) -> Tensor:
+        indices = self._with_axis(hint)
+        valid = (self._with_axis(near) > 0) & (indices >= 0) & (indices < self.given.shape[self._axis])
+        distinct = (indices.sort(self._axis)[0].diff(dim=self._axis) > 0).all(self._axis, keepdim=True)
+        return (valid.all(self._axis, keepdim=True) & distinct).expand_as(indices).reshape(hint.shape)
+
+
+@dataclass
+class Threshold(Choice):
+    """A comparison of two numbers."""
+
+    left: Tensor
+    right: Tensor | float
+    chosen: Tensor
+
+    def __post_init__(self) -> None:
+        floats = [each for each in (self.left, self.right) if isinstance(each, Tensor) and each.is_floating_point()]
+        self.shape, self.eps = tuple(self.chosen.shape), max(torch.finfo(each.dtype).eps for each in floats)
+
+    def scores(self) -> dict[str, Scores]:
+        left = widened(self.left)
+        right = widened(self.right) if isinstance(self.right, Tensor) else left.new_tensor(float(self.right))
+        return {SCORES: Scores(left - right, torch.maximum(left.abs(), right.abs()))}
+
+    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        values, sizes = self.scores()[SCORES]
+        gaps = torch.where(chosen == self.chosen, 0, values.abs().nan_to_num(math.inf, math.inf))
+        return gaps.masked_fill((chosen != 0) & (chosen != 1), math.inf), sizes
+
+
+Interval = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass
+class Rounding(Choice):
+    """Each score falls into one of a row of intervals."""
+
+    given: Tensor
+    interval: Interval
+    """The least and the greatest score that give a result."""
+    chosen: Tensor
+
+    def __post_init__(self) -> None:
+        self.shape, self.eps = tuple(self.given.shape), torch.finfo(self.given.dtype).eps
+
+    def scores(self) -> dict[str, Scores]:
+        return {SCORES: Scores(self.given, self.given)}
+
+    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        scores = widened(self.given)
+        results = chosen.to(scores.dtype)
+        least, greatest = self.interval(results)
+        gaps = torch.maximum(least - scores, scores - greatest).clamp_min(0).nan_to_num(math.inf, math.inf)
+        gaps = gaps.masked_fill(results != results.round(), math.inf)
+        return gaps.masked_fill(~differing(chosen, self.chosen), 0), scores.abs()
+
+
+@dataclass
+class Draw(Choice):
+    """A random choice. Only a side that drew from the other's very probabilities can tell that it is right."""
+
+    chosen: Tensor
+
+    def __post_init__(self) -> None:
+        self.shape, self.eps = tuple(self.chosen.shape), 0.0
+
+    def scores(self) -> dict[str, Scores]:
+        return {}
+
+    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        gaps = torch.where(chosen == self.chosen, 0.0, math.inf)
+        return gaps, torch.zeros_like(gaps)
+
+    def flips(self, chosen: Tensor, own: Tensor) -> tuple[int, dict[str, Gaps]]:
+        return int((chosen != own).sum()), {}
+
+
+@dataclass
+class Suppression(Choice):
+    """Non-maximum suppression: the boxes that no better one overlaps by more than a limit, the best first."""
+
+    boxes: Tensor
+    given: Tensor
+    limit: float
+    chosen: Tensor
+    free_ties = True
+
+    def __post_init__(self) -> None:
+        self.shape, self.eps = tuple(self.given.shape), torch.finfo(self.given.dtype).eps
+
+    def scores(self) -> dict[str, Scores]:
+        some = widened(self.boxes[:MOST_BOXES])
+        overlaps = _overlaps(some, some)
+        return {SCORES: Scores(self.given, self.given), OVERLAPS: Scores(overlaps, overlaps)}
+
+    def result(self, chosen: Tensor) -> Tensor:
+        return chosen.to(self.chosen, copy=True)
+
+    def accepts(self, chosen: Tensor) -> bool:
+        if chosen.ndim != 1 or chosen.dtype != self.chosen.dtype or not 0 < len(chosen) == len(chosen.unique()):
+            return False
+        return bool(chosen.min() >= 0 and chosen.max() < len(self.given))
+
+    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """By box: in its scores, and in its overlaps."""
+        scores, boxes = widened(self.given), widened(self.boxes)
+        over = _overlaps(boxes, boxes[chosen]) - self.limit
+        # A dropped box needs a kept one that is better and overlaps it. The one that comes nearest to both counts.
+        worse, apart = (scores[:, None] - scores[chosen]).clamp_min(0), (-over).clamp_min(0)
+        nearest = (worse / scores.abs().max().clamp_min(1e-30) + apart).argmin(1, keepdim=True)
+        in_scores, in_overlaps = worse.gather(1, nearest)[:, 0], apart.gather(1, nearest)[:, 0]
+        in_scores[chosen] = scores[chosen] - scores[chosen].cummin(0)[0]
+        in_overlaps[chosen] = over[chosen].clamp_min(0).tril(-1).amax(1)
+        return in_scores, in_overlaps
+
+    def flips(self, chosen: Tensor, own: Tensor) -> tuple[int, dict[str, Gaps]]:
+        shared = [each[torch.isin(each, other)] for each, other in ((chosen, own), (own, chosen))]
+        count = len(chosen) + len(own) - 2 * len(shared[0]) + int((shared[0] != shared[1]).sum())
+        sizes = widened(self.given).abs(), torch.full_like(widened(self.given), self.limit)
+        found = {}
+        for family, gaps, size in zip((SCORES, OVERLAPS), self.gaps(chosen), sizes, strict=True):
+            places = gaps.nonzero()[:, 0]
+            found[family] = Gaps(gaps[places], size[places], places)
+        return count, found
+
+    def fit(self, hint: Tensor, tolerance: Callable[[Tensor], Tensor]) -> Fit:
+        in_scores, in_overlaps = self.gaps(hint)
+        near = (in_scores <= tolerance(widened(self.given).abs())) & (in_overlaps <= self.limit / 2)
+        return Fit(hint, float(near.all()), float((in_scores + in_overlaps).mean()))
+
+
+def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
+    """Intersection over union, of corners."""
+    sides = torch.minimum(boxes[:, None, 2:], others[:, 2:]) - torch.maximum(boxes[:, None, :2], others[:, :2])
+    shared = sides.clamp_min(0).prod(-1)
+    areas = [(each[:, 2:] - each[:, :2]).prod(-1) for each in (boxes, others)]
+    return (shared / (areas[0][:, None] + areas[1] - shared)).nan_to_num(0)

@@ -1,0 +1,1 @@
+"""Judging a candidate whose discrete choices fell otherwise than eager's."""

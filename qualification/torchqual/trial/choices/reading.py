@@ -1,0 +1,160 @@
+"""What a candidate shows of its choices: its results, and the buffers of its kernels."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchqual._compat.kernels.maps import Step
+from torchqual._util.tree import has_storage, host_copy
+from torchqual.declare.target import Arguments
+from torchqual.judge.sides import has_steps
+from torchqual.record.choices.hints import fingerprint
+from torchqual.record.choices.kinds import Choice
+from torchqual.record.choices.operators import CASTS, CHOOSING, choice_of
+from torchqual.record.choices.trace import Hint
+from torchqual.record.kernels.evaluate import Evaluation
+from torchqual.record.kernels.operators import dtype_of, function_of, name_of
+from torchqual.record.kernels.pieces import Piece, Pieces
+from torchqual.record.observe import ModelError, blaming_the_model, observe
+from torchqual.record.recording import CallRecord, Recording
+from torchqual.record.reference import Reference
+from torchqual.trial.candidate import Candidate
+from torchqual.trial.choices.following import Lead
+from torchqual.trial.kernels.graph_run import Coverage, GraphRun
+
+COARSE = 4
+"""Times the precision's ceiling on noise."""
+MOST_ELEMENTS = 2**20
+"""Of a graph's input or result that is taken for a hint. A quantised weight is an input too."""
+
+
+def lead_of(candidate: Candidate, recording: Recording, calls: list[Arguments], reference: Reference) -> Lead:
+    varies = reference.drifts or not all(call.as_at_first for call in recording.repeats)
+    plan = reference.eager.plan if varies else []
+    records = {(call.number, call.repeat): call for call in recording.every[: len(calls) + len(plan)]}
+    sites = frozenset(each.site for each in reference.sites if each.in_doubt)
+    hints = {place: list(_in_results(call)) for place, call in records.items()}
+    # Where eager could not repeat a call, as with a full cache, compiled code might end the process.
+    readable = bool(candidate.inspector.graphs) and not reference.eager.error
+    if readable and any(each.in_doubt and each.in_target for each in reference.sites):
+        graphs = [each for each in candidate.inspector.graphs.values() if each.first_call]
+        runs = [each.runs for each in graphs]
+        read = _read_kernels(candidate, calls, plan)
+        is_declared = reference.eager.operators is not None
+        if plan and is_declared and any(each.runs == before for each, before in zip(graphs, runs, strict=True)):
+            with candidate.from_the_start():
+                read = _read_kernels(candidate, calls, plan)
+        hints = {place: found + read.get(place, []) for place, found in hints.items()}
+    eager = reference.eager.calls
+    steps = {place: call.steps for place, call in records.items() if has_steps(call, eager[call.number - 1])}
+    from_kernels = readable and not candidate.inspector.unmapped and (reference.has_reset or not reference.stateful)
+    return Lead(plan, hints, steps, sites, COARSE * reference.precision.ceiling, from_kernels)
+
+
+def _in_results(call: CallRecord) -> Iterator[Hint]:
+    for tensors in (call.outputs.tensors(), call.written.tensors(), *(step.results for step in call.steps or ())):
+        for tensor in filter(has_storage, tensors.values()):
+            is_float = tensor.is_floating_point() and tensor.itemsize > 1
+            if (tensor == tensor.round()).all() if is_float else _is_whole(tensor.dtype):
+                yield Hint(tensor)
+
+
+def _is_whole(dtype: torch.dtype | None) -> bool:
+    return dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _read_kernels(candidate: Candidate, calls: list[Arguments], plan: list[int]) -> dict[tuple[int, int], list[Hint]]:
+    hints: dict[tuple[int, int], list[Hint]] = {}
+    made: Counter[int] = Counter()
+
+    @contextmanager
+    def reading(number: int) -> Iterator[None]:
+        found = hints[number, made[number]] = []
+        made[number] += 1
+        with candidate.inspector.reading(lambda pieces: _ChoiceRun(pieces, found)):
+            yield
+
+    with candidate.running(), suppress(ModelError):
+        with blaming_the_model():
+            candidate.side.reset()
+        observe(candidate.side, calls, plan=plan, watch=candidate.watch, source=candidate.source, around_call=reading)
+    return hints
+
+
+class _ChoiceRun(GraphRun):
+    """One run of one graph. Its hints are added to `hints`."""
+
+    def __init__(self, pieces: Pieces, hints: list[Hint]) -> None:
+        super().__init__(pieces, Coverage(), lambda _: True, is_tuned=False)
+        self.hints = hints
+        self.places: dict[str, int] = {}
+
+    def see(self, stop: int, variables: Mapping[str, object]) -> None:
+        if stop in (0, len(self.graph.stops) - 1):  # an operator between two graphs runs eagerly, out of sight
+            for each in variables.values():
+                if isinstance(each, Tensor) and _is_whole(each.dtype) and has_storage(each):
+                    self.hints += [Hint(host_copy(each))] if each.numel() <= MOST_ELEMENTS else []
+        super().see(stop, variables)
+
+    def _judge(self, stop: int, piece: Piece, actual: object) -> None:
+        steps = [step for step in piece.steps if self._may_choose(step)]
+        given = {name: self.seen.get(key) for name, key in piece.given.items()}
+        if (
+            not steps
+            or piece.obstacle
+            or not isinstance(actual, Tensor)
+            or any(each is None for each in given.values())
+        ):
+            return
+        if _is_whole(actual.dtype):
+            self.hints.append(Hint(host_copy(actual)))
+        with suppress(Exception):  # a graph may hold any operator, and a choice that is not read excuses nothing
+            self._work_out(piece, steps, Evaluation(piece, given), actual)
+
+    def _may_choose(self, step: Step) -> bool:
+        if not step.operator.startswith("torch.ops.") or name_of(step) not in CHOOSING:
+            return False
+        if name_of(step) in CASTS and not _is_whole(dtype_of(step)):
+            return False
+        return any(
+            dtype and dtype.is_floating_point for dtype in (dtype_of(self.pieces.steps[each]) for each in step.reads)
+        )
+
+    def _work_out(self, piece: Piece, steps: list[Step], evaluation: Evaluation, actual: Tensor) -> None:
+        """A kernel may round as the graph does or keep fp32, so the choice is taken from the run that is nearer."""
+        runs: list[dict[str, Choice | None]] = []
+
+        def heard(step: Step, args: Any, kwargs: Any, result: Any) -> None:
+            if step in steps:
+                runs[-1][step.name] = choice_of(function_of(step.operator), args, kwargs, result)
+
+        errors = []
+        evaluation.heard = heard
+        for run in (evaluation.written, evaluation.wide):
+            runs.append({})
+            errors.append((run().reshape(actual.shape).to(actual.dtype).double() - actual.double()).abs().nan_to_num(0))
+        for step in steps:
+            written, wide = (run.get(step.name) for run in runs)
+            if written is None or wide is None:
+                continue
+            last = self.pieces.steps[piece.sighting.step]
+            exact = last is step or (name_of(last) == "getitem" and last.arguments == f"{step.name}, 1")
+            if exact:
+                chosen = actual
+            elif written.chosen.shape == actual.shape:
+                chosen = torch.where(errors[0] < errors[1], written.chosen, wide.chosen)
+            else:
+                chosen = written.chosen if errors[0].sum() < errors[1].sum() else wide.chosen
+            self._add(step, Hint(host_copy(chosen), fingerprint(wide), wide.shape, exact))
+
+    def _add(self, step: Step, hint: Hint) -> None:
+        """A step may be a part of several pieces."""
+        if step.name not in self.places:
+            self.places[step.name] = len(self.hints)
+            self.hints.append(hint)
+        elif hint.exact:
+            self.hints[self.places[step.name]] = hint

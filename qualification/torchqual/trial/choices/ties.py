@@ -1,0 +1,88 @@
+"""The verdict on a candidate that may only have broken some ties the other way."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from torchqual.findings import Caveat, CaveatKind, Kind, Note
+from torchqual.judge import Judgement, Sides, judge
+from torchqual.judge.sides import listed
+from torchqual.record.observe import ModelError
+from torchqual.record.reference import Reference
+from torchqual.report.measured import Ties, TieSite
+from torchqual.trial.choices.following import Followed, Lead, as_declared
+
+MOST_SITES = 50
+UNWATCHED = "the pipeline, outside torch"
+
+
+def may_be_ties(first: Judgement, sides: Sides, stepwise: bool) -> bool:
+    reference = sides.reference
+    if sides.candidate.error or reference.unrepeatable:
+        return False
+    in_doubt = any(
+        each.numeric or each.kind in (Kind.SHAPE, Kind.STRUCTURE, Kind.MUTATION, Kind.NON_FINITE)
+        for each in first.findings
+    )
+    return in_doubt and (stepwise or any(site.in_doubt for site in reference.sites))
+
+
+def judge_following(
+    first: Judgement,
+    sides: Sides,
+    lead: Lead,
+    follow: Callable[[Lead], Followed],
+    settled: Callable[[Judgement], Judgement],
+) -> Judgement:
+    """`first` was against eager's own choices. `settled` takes further samples of the noise where they could help."""
+
+    def judged(lead: Lead) -> Judgement | None:
+        try:
+            followed = follow(lead)
+        except (ModelError, torch.OutOfMemoryError) as error:
+            first.add([Note(f"eager could not follow the candidate's choices, since it raised {error}")])
+            return None
+        if sides.reference.golden and not followed.reference.golden:
+            first.add([Note(f"eager could not follow the candidate's choices: {followed.reference.why_no_golden}")])
+            return None
+        judgement = judge(replace(sides, reference=as_declared(sides.reference, followed.reference)))
+        judgement.ties = ties_of(followed.reference, followed.unwatched)
+        return settled(judgement)
+
+    if (second := judged(lead)) is None:
+        return settled(first)
+    assert second.reference
+    unseen = [
+        each.site for each in second.reference.sites if each.in_target and not each.led and each.site in lead.sites
+    ]
+    if not (second.failures and unseen and not lead.from_kernels):
+        return second
+    # Its flips cannot be told from faults, so they are allowed as far as golden's own go.
+    free = judged(replace(lead, sites=frozenset(), free=True))
+    if free is None or free.failures:
+        return second
+    text = f"this runtime does not show the choices of {listed(map(str, unseen), 1)}, so flipped ties count as noise"
+    free.add([Caveat(CaveatKind.CHOICES_UNSEEN, f"{text}, in which a fault could hide")])
+    return free
+
+
+def ties_of(reference: Reference, unwatched: int = 0) -> Ties | None:
+    sites = [
+        TieSite(
+            operator=each.site.operator,
+            file=each.site.file,
+            line=each.site.line,
+            choices=each.choices,
+            admitted=max(each.flipped - (each.wrong.places if each.wrong else 0), 0),
+            shares=each.shares,
+        )
+        for each in reference.sites
+        if each.in_doubt
+    ]
+    if unwatched:
+        sites.append(
+            TieSite(operator=UNWATCHED, file=None, line=None, choices=unwatched, admitted=unwatched, shares=[])
+        )
+    sites.sort(key=lambda each: -each.admitted)
+    return Ties(admitted=sum(each.admitted for each in sites), sites=sites[:MOST_SITES]) if sites else None

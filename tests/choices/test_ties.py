@@ -1,0 +1,182 @@
+"""Choices that the target itself makes."""
+
+import itertools
+
+import pytest
+import torch
+from choosing import boxes_of, experts, nms, precise, scored
+from trials import caveats, declare, judged, kinds, planted, trial
+
+from torchqual import Sweep, aoti, inductor
+from torchqual.judge import Judgement
+from torchqual.trial.sweep import Sweeping, sweep
+
+CHOICES = {
+    "argmax": lambda y: y.argmax(-1),
+    "argmin of the other axis, as bytes": lambda y: y.T.argmin(0, keepdim=True).to(torch.uint8),
+    "max": lambda y: tuple(y.softmax(-1).max(-1)),
+    "topk": lambda y: tuple(y.topk(5)),
+    "unsorted topk": lambda y: y.topk(5, sorted=False).indices,
+    "sort": lambda y: y[:, 0].argsort(descending=True, stable=True),
+    "median": lambda y: y.median(-1).indices,
+    "threshold": lambda y: y.sigmoid() > 0.6,
+    "threshold at zero": lambda y: y >= 0,
+    "two scores": lambda y: y[:, 1:] < y[:, :-1],
+    "pixels": lambda y: (y.sigmoid() * 255).round_().to(torch.uint8).T,
+    "truncation": lambda y: (y * 20).long(),
+    "floor": lambda y: (y * 20).floor(),
+    "sign": lambda y: y.sign(),
+    "bins": lambda y: torch.bucketize(y, torch.tensor([-0.5, 0.0, 0.25, 1.0]).to(y)),
+    "nms": lambda y: nms(*boxes_of(y[:300]), 0.5),
+}
+
+
+def spoilt_weights(model):
+    model.scores[3].weight[:, :2] = 0
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_ties_are_admitted_and_wrong_scores_are_not(name):
+    declared = scored(CHOICES[name])
+    right = judged(declared, precise())
+    assert (right.findings, caveats(right) - {"barely_compiled"}) == ([], set())
+    assert 0 < right.ties.admitted == sum(site.admitted for site in right.ties.sites)
+    assert right.ties.sites[0].file == __file__
+    assert judged(declared, precise(change=spoilt_weights)).failures
+
+
+def test_the_operators_that_inference_mode_keeps_whole_are_watched():
+    def choose(y):
+        with torch.inference_mode():
+            return y[:, 0].argsort(), (y * 20).to(torch.int32)
+
+    right = judged(scored(choose), precise())
+    assert not right.findings
+    assert {site.operator for site in right.ties.sites if site.admitted} == {"sort", "_to_copy"}
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_fewer_wrong_labels_than_ties_fail(count):
+    def second_best(y):
+        """Where that is no tie, but as near to one as these scores come without being one."""
+        best, labels = y.topk(2)
+        gaps = best[:, 0] - best[:, 1]
+        wrong = gaps.masked_fill(gaps < 0.08, 9).topk(count, largest=False).indices
+        return labels[:, 0].index_put((wrong,), labels[wrong, 1])
+
+    declared = scored(CHOICES["argmax"], rows=8192)
+    assert judged(declared, precise()).ties.admitted > 16
+    found = judged(declared, precise(change=lambda model: setattr(model, "choose", second_best)))
+    assert kinds(found) == {("error", "choice")}
+    assert found.reference.sites[0].wrong.places == count
+
+
+def test_an_image_that_is_a_little_too_dark_fails():
+    found = judged(scored(CHOICES["pixels"]), precise(lambda image: image - 2))
+    assert kinds(found) == {("error", "choice")}
+
+
+def test_a_ranking_with_one_entry_twice_fails():
+    def repeated(result):
+        result[1][:, 1] = result[1][:, 0]
+        return result
+
+    assert judged(scored(CHOICES["topk"]), precise(repeated)).failures
+
+
+@pytest.mark.parametrize("fault", [lambda kept: kept[1:], lambda kept: kept.roll(1)], ids=["lost", "order"])
+def test_a_wrong_suppression_fails(fault):
+    assert judged(scored(CHOICES["nms"]), precise(fault)).failures
+
+
+@pytest.mark.parametrize(
+    ("function", "fault"),
+    [
+        (lambda x: (x * 7).long() // 3, lambda out: out + (torch.arange(out.numel()) == 5)),
+        (lambda x: (x.long() % 4).topk(3).indices, lambda out: out.flip(0)),
+        (lambda x: x.clamp_max(3).argmax(), lambda out: out + 1),
+        (lambda x: (x / 2).floor(), lambda out: out - (torch.arange(out.numel()) == 4).float()),
+    ],
+    ids=["arithmetic", "ranked integers", "the first of equals", "whole floats"],
+)
+def test_what_is_exact_stays_exact(function, fault):
+    declared = declare(lambda: function, lambda: [torch.arange(64.0)])
+    assert not judged(declared, planted(lambda f, x: f(x))).findings
+    assert kinds(judged(declared, planted(lambda f, x: fault(f(x))))) == {("error", "values")}
+
+
+def test_ties_that_fall_otherwise_in_each_repeat_are_admitted():
+    signs = itertools.cycle([1, -1])
+
+    def unsteady(model):
+        model.choose = torch.compiler.disable(lambda y: (y + next(signs) * 1e-3 * torch.arange(19).cos()).argmax(-1))
+
+    assert not judged(scored(CHOICES["argmax"]), precise(change=unsteady)).findings
+
+
+def detections(y):
+    boxes, scores = boxes_of(y)
+    likely = scores > 0.45
+    boxes, scores = boxes[likely], scores[likely]
+    kept = nms(boxes, scores, 0.5)
+    return {"boxes": boxes[kept], "scores": scores[kept]}
+
+
+@pytest.mark.internals
+def test_torchvisions_own_suppression_is_watched():
+    ops = pytest.importorskip("torchvision.ops")
+    declared = scored(lambda y: ops.nms(*(each.float() for each in boxes_of(y)), 0.5), rows=300)
+    right = judged(declared, precise())
+    assert not right.findings
+    assert right.ties.admitted
+    assert judged(declared, precise(lambda kept: kept[1:])).failures
+
+
+@pytest.mark.internals
+def test_a_detectors_length_and_order_are_read_from_its_kernels():
+    declared = scored(detections, rows=400, calls=2)
+    right = judged(declared, inductor())
+    assert (right.findings, caveats(right) - {"barely_compiled"}) == ([], set())
+    assert {site.operator for site in right.ties.sites if site.admitted} == {"gt", "nms"}
+
+    def last_lost(model, example):
+        compiled = inductor()(model, example)
+        return lambda x: {name: each[1:] for name, each in compiled(x).items()}
+
+    assert kinds(judged(declared, last_lost)) == {("structure", "shape")}
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize("recipe", [inductor, aoti])
+def test_what_follows_a_routing_is_judged_with_the_same_routes(recipe):
+    right = judged(experts(), recipe())
+    assert (right.findings, caveats(right)) == ([], set())
+    assert right.ties.admitted
+
+
+def test_a_fault_far_smaller_than_a_flipped_route_fails():
+    def one_token_off(model, example):
+        compiled = inductor()(model, example)
+        return lambda x: compiled(x) + 0.25 * (torch.arange(512) == 100)[:, None].to(x)
+
+    assert kinds(judged(experts(), one_token_off)) == {("error", "values")}
+
+
+def test_routed_gradients_are_judged_with_the_same_routes():
+    right = judged(experts(gradients=True), inductor())
+    assert (right.findings, caveats(right)) == ([], set())
+    assert right.ties.admitted
+
+
+def test_a_runtime_that_hides_its_routes_gets_a_caveat():
+    right = judged(experts(), precise())
+    assert (right.findings, caveats(right)) == ([], {"choices_unseen"})
+    assert judged(experts(), precise(lambda out: out * 1.1)).failures
+
+
+def test_a_sweep_admits_ties_too():
+    declared = scored(CHOICES["topk"], sweep=Sweep(sizes={"rows": (500, 3000)}, axes={0: {0: "rows"}}, examples=3))
+    sweeping, judgement = Sweeping(trial(declared, precise())), Judgement()
+    judgement.run(sweep, sweeping)
+    assert sweeping.tried
+    assert not judgement.findings
