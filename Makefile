@@ -1,6 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-NEWEST_TORCH ?= torch==2.14.1
+NEWEST_TORCH ?= torch==2.14.1 torchvision==0.29.1
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST := $(VENV)/newest
@@ -29,10 +29,10 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
 
-# It holds only torch and what that needs, and borrows the rest from the first environment.
+# It holds torch and what needs torchvision, and borrows the rest from the first environment.
 $(NEWEST)/.installed: $(VENV)/.installed
 	$(PYTHON) -m venv --without-pip $(NEWEST)
 	$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
 		> "$$($(NEWEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
-	$(NEWEST)/bin/python -m pip install --quiet --no-compile "$(NEWEST_TORCH)"
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile $(NEWEST_TORCH) timm==1.0.32
 	touch $@
