@@ -1,5 +1,7 @@
 """The manual's examples, with their real weights. `python -m benchmarks.examples` also generates their kernels."""
 
+import importlib
+
 import pytest
 from trials import caveats, judged
 
@@ -10,12 +12,12 @@ from benchmarks.examples import examples
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.internals if name == "Detector" else ()) for name in examples()]
 )
-def test_an_example_qualifies_against_golden(name):
+def test_an_example_qualifies_against_golden(name, tmp_path, monkeypatch):
     if name == "Detector":
         pytest.importorskip("timm")
-    names = {"__name__": name}
-    exec(examples()[name].replace("inductor(", 'inductor(backend="eager", '), names)
-    (variant,) = names[name].variants.values()
-    found = judged(names[name], variant)
+    (tmp_path / f"example_{name}.py").write_text(examples()[name].replace("inductor(", 'inductor(backend="eager", '))
+    monkeypatch.syspath_prepend(tmp_path)
+    declared = getattr(importlib.import_module(f"example_{name}"), name)
+    found = judged(declared, *declared.variants.values())
     assert (found.findings, caveats(found)) == ([], set())
     assert any(each.output.noise for each in found.measured)
