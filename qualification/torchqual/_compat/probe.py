@@ -39,6 +39,7 @@ class Feature(enum.Enum):
     BISECTOR = "naming the faulty subsystem with torch's bisector"
     CPU_KERNELS = "raising an exception for an index out of range in torch.compile's CPU kernels"
     KERNEL_MAPS = "judging kernels"
+    SLOWDOWNS = "explaining graph breaks, recompiles and refused CUDA graphs"
     DIRECT_LOADER = "loading a package without a probe of the C++ compiler"
 
 
@@ -208,6 +209,15 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch._inductor.utils", "clone_preserve_strides"),
         Need("torch.fx.node", "_get_qualified_name"),
         Need("torch.utils._mode_utils", "no_dispatch"),
+    ),
+    Feature.SLOWDOWNS: (
+        Need("torch._dynamo.symbolic_convert", "InstructionTranslatorBase.log_graph_break", ("exc.logged", "exc=exc")),
+        Need("torch._dynamo.convert_frame", "get_and_maybe_log_recompilation_reasons"),
+        Need("torch._inductor.config", "triton.cudagraphs"),
+        Need("torch._inductor.cudagraph_utils", words=('(__name__, "cudagraphs")', "cudagraph_fail_reasons")),
+        Need("torch._inductor.output_code", "CompiledFxGraph.post_compile", ("self.disabled_cudagraphs_reason",)),
+        Need("torch._inductor.output_code", words=("self.cudagraph_info", "self.partition_maps", "self.device_types")),
+        Need(_CODE_CACHE, "PyCodeCache.modules"),
     ),
     Feature.DROPPED_CANDIDATES: (Need("torch._inductor.select_algorithm", words=("as failed due to timeout",)),),
     Feature.BISECTOR: (Need("torch._inductor.compiler_bisector", "CompilerBisector.do_bisect"),),

@@ -58,6 +58,7 @@ class Job:
     reference: Path
     priority_drop: int = 0
     all_kernels: bool = False
+    profiled: bool = False
 
     @property
     def timed(self) -> bool:

@@ -11,21 +11,25 @@ from torchqual._compat.dynamo import reset_compiler
 from torchqual._compat.inductor import watch_dropped_candidates
 from torchqual._util.devices import frozen_heap, is_out_of_memory, memory_errors, release_memory
 from torchqual._util.turns import device_lock, sharing_device
+from torchqual.comparison.metrics import checked_metrics
 from torchqual.declare.subject import Side, Step
 from torchqual.declare.target import Arguments
 from torchqual.execute.job import Job
 from torchqual.execute.result import PhaseResult
 from torchqual.execute.work import PhaseWork, load_declaration, load_setup
 from torchqual.explain.diagnose import diagnose
-from torchqual.explain.figures import figures_of, kernel_figures, output_figures
+from torchqual.explain.figures import figures_of, is_comparable, kernel_figures, output_figures
 from torchqual.explain.kernel_script import leave_kernel_script
+from torchqual.explain.profile import profile_side
 from torchqual.explain.reproduce import leave_reproduction
+from torchqual.explain.slowdowns import SlowdownWatch
 from torchqual.findings import Caveat, CaveatKind, CheckId, Kind, Note, Phase, Remark
 from torchqual.findings.ids import LATENCY_CHECKS
 from torchqual.judge import Judgement
 from torchqual.judge.lossy import Stepped, lossy_budget
+from torchqual.judge.metrics import Scoring, metrics
 from torchqual.record.reference import Reference, record_missing, record_reference
-from torchqual.report.measured import Latency, Startup, Swept
+from torchqual.report.measured import Latency, Profile, Startup, Swept
 from torchqual.runtimes.freshness import never_stale
 from torchqual.trial import speed
 from torchqual.trial.restart import ColdStart, Restart, carried_cache, restart
@@ -72,7 +76,9 @@ def build(work: PhaseWork) -> None:
     job, result = work.job, work.result
     dropped: list[str] = []
     with _compiling(work) as (setup, passed_over), watch_dropped_candidates(dropped.append):
-        started = setup.start()
+        slowdowns = SlowdownWatch()
+        with slowdowns.watching():
+            started = setup.start()
         result.short_of_memory = bool(started.recording.error and started.recording.error.out_of_memory)
         if job.timed and Phase.ARTIFACTS in setup.subject.declared.carried_caches:
             _save_cache_artifacts(job)
@@ -81,6 +87,7 @@ def build(work: PhaseWork) -> None:
         judgement.add(_build_remarks(job, started, dropped, passed_over))
         work.enter(Stage("gathering the figures"))
         result.measured = figures_of(trial, started)
+        result.measured.slowdowns = slowdowns.figures()
         if cold and not started.recording.error:
             replace(cold, sound=not judgement.failures).save(job.folders.own / COLD_START)
             judgement.run(speed.cold_start, speed.TimedStart(setup.subject.declared, started.start))
@@ -88,6 +95,7 @@ def build(work: PhaseWork) -> None:
         del started, cold
         work.add(judgement)
         _judge_lossy_step(work, setup)
+        _judge_metrics(work, trial)
         failing = _sweep(work, trial) if CheckId.SWEEP in job.checks and not judgement.failures else None
         if failing or (judgement.failures and trial.started.recording.ran):
             work.enter(Stage("writing the reproduction", Blame.NOBODY))
@@ -127,6 +135,8 @@ def start_again(work: PhaseWork) -> None:
             for check in (speed.eager_latency, speed.compiled_latency, speed.speedup_budget):
                 judgement.run(check, speed.TimedCalls(setup.subject.declared, measured.latency))
             work.add(judgement)
+            if job.profiled:
+                _profile(work, setup, sides.get("compiled"), calls)
 
 
 def find_the_cause(work: PhaseWork) -> None:
@@ -170,6 +180,8 @@ def _build_remarks(job: Job, started: Started, dropped: list[str], passed_over: 
             f"max-autotune dropped {len(dropped)} of its candidates, which took too long to compile, so another build "
             "may choose other kernels; lower --qualify-jobs, or raise TORCHINDUCTOR_PRECOMPILATION_TIMEOUT_SECONDS"
         )
+    if job.profiled and not job.checks & LATENCY_CHECKS:
+        yield Note("--qualify-profile made no profile, since latency is not measured in this run")
     if passed_over:
         libraries = ", ".join(sorted(passed_over))
         yield Note(
@@ -189,6 +201,17 @@ def _judge_lossy_step(work: PhaseWork, setup: Setup) -> None:
         )
         judgement.run(lossy_budget, stepped)
         work.result.measured.lossy = [output_figures(each) for each in stepped.measured]
+        work.result.measured.lossy_metrics = stepped.values or None
+        work.add(judgement)
+
+
+def _judge_metrics(work: PhaseWork, trial: Trial) -> None:
+    declared = checked_metrics(getattr(trial.setup.subject.declared, "metrics", ()) or ())
+    if declared and is_comparable(trial):
+        work.enter(Stage("computing the metrics"))
+        judgement, scoring = Judgement(), Scoring(declared, trial.started.recording, trial.setup.exact.eager)
+        judgement.run(metrics, scoring)
+        work.result.measured.metrics = scoring.values
         work.add(judgement)
 
 
@@ -201,6 +224,17 @@ def _sweep(work: PhaseWork, trial: Trial) -> Arguments | None:
     work.result.measured.kernels = kernel_figures(trial)
     work.add(judgement)
     return sweeping.failing
+
+
+def _profile(work: PhaseWork, setup: Setup, compiled: Side | None, calls: list[Arguments]) -> None:
+    if compiled is None:
+        work.result.notes.append("--qualify-profile made no profile, since both sides do not fit the device at once")
+        return
+    work.enter(Stage("profiling", Blame.NOBODY))
+    work.result.measured.profile = Profile(
+        compiled=profile_side("compiled", compiled, calls, work.job.folders.own),
+        eager=profile_side("eager", setup.subject.side(), calls, work.job.folders.own),
+    )
 
 
 def _time_calls(

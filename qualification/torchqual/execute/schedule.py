@@ -186,6 +186,7 @@ class Scheduler:
             task.reference,
             task.priority_drop,
             task.all_kernels,
+            task.profiled,
         )
         label, started = f"{task.label} {phase}", time.monotonic()
         work.describe = lambda: f"{label}: {stage_of(job).text}, {time.monotonic() - started:.0f} s"

@@ -36,6 +36,7 @@ class Task:
     priority_drop: int = 0
     """How much shorter it is expected to be than the longest task of its run."""
     all_kernels: bool = False
+    profiled: bool = False
 
     @property
     def timed(self) -> bool:

@@ -1,9 +1,11 @@
 """A trial's figures, as the report holds them."""
 
 from torchqual._util.hashing import hash_file
+from torchqual.comparison import compare
 from torchqual.explain.picture import picture
+from torchqual.findings import CheckId
 from torchqual.judge import Measurement
-from torchqual.report.measured import Evidence, Kernels, Measured, Output, PackageFile, Provenance
+from torchqual.report.measured import Evidence, Kernels, Measured, Output, PackageFile, Provenance, loss_of
 from torchqual.trial.setup import Started
 from torchqual.trial.trial import Trial, artifacts_of
 
@@ -34,16 +36,39 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
         outputs=[outputs[index] for index in sorted(nearest)],
         other_errors=list(filter(None, others)) or None,
         output_paths=list(dict.fromkeys(path for call in reference.eager.calls for path in call.outputs.tensors())),
+        loss=_loss(trial, outputs),
         kernels=kernel_figures(trial),
         ties=trial.judgement.ties,
         picture=picture(trial.judgement, trial.started.recording, trial.judgement.reference or reference),
         provenance=Provenance(
             weights=shipped.identity.all_weights,
             inputs=shipped.identity.inputs,
-            packages=[PackageFile(path=str(each.path), sha256=hash_file(each.path)) for each in artifacts],
+            packages=[
+                PackageFile(path=str(each.path), sha256=hash_file(each.path), size=each.path.stat().st_size)
+                for each in artifacts
+            ],
         ),
         ranges={f"{each.name}, {axis}": span for each in artifacts for axis, span in each.ranges.items()},
     )
+
+
+def is_comparable(trial: Trial) -> bool:
+    """Whether every call gave values that mean something beside eager's."""
+    by_chance = (trial.setup.reference.random and trial.judgement.findings) or trial.setup.reference.unrepeatable
+    return CheckId.ERROR in trial.judgement.completed and not by_chance
+
+
+def _loss(trial: Trial, outputs: list[Output]) -> float | None:
+    setup = trial.setup
+    if not is_comparable(trial):
+        return None
+    if setup.variant.lossy or trial.judgement.ties:  # then `outputs` are not against the plain eager model
+        outputs = [
+            output_figures(Measurement(CheckId.ERROR, ours.number, 0, output))
+            for ours, theirs in zip(trial.started.recording.calls, setup.exact.eager.calls, strict=True)
+            for output in compare(ours.outputs, theirs.outputs, device=setup.subject.device).outputs
+        ]
+    return loss_of(outputs)
 
 
 def kernel_figures(trial: Trial) -> Kernels | None:

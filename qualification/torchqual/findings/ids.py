@@ -12,6 +12,7 @@ class CheckId(StrEnum):
     GRADIENTS = auto()
     KERNELS = auto()
     LOSSY_BUDGET = auto()
+    METRICS = auto()
     SWEEP = auto()
     COLD_START = auto()
     RESTART = auto()
@@ -34,6 +35,7 @@ ACCURACY_CHECKS = frozenset(
         CheckId.GRADIENTS,
         CheckId.KERNELS,
         CheckId.LOSSY_BUDGET,
+        CheckId.METRICS,
         CheckId.SWEEP,
     }
 )

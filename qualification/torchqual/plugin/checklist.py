@@ -8,6 +8,7 @@ from torchqual import judge
 from torchqual.findings import Check, CheckId, Finding, Kind, Phase, Remark, Status, check
 from torchqual.judge.kernels import kernels
 from torchqual.judge.lossy import lossy_budget
+from torchqual.judge.metrics import metrics
 from torchqual.report.measured import Change, Measured
 from torchqual.report.model import Result
 from torchqual.trial import speed
@@ -45,6 +46,7 @@ CHECKLIST: tuple[Check[Any], ...] = (
     *judge.CHECKS,
     kernels,
     lossy_budget,
+    metrics,
     sweep,
     speed.cold_start,
     restart,

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -12,8 +13,10 @@ from typing import Any
 
 import pytest
 
+from torchqual._util.errors import DeclarationError
 from torchqual._util.hashing import hash_text
 from torchqual.comparison import Bounds
+from torchqual.comparison.metrics import checked_metrics, split_budget
 from torchqual.declare.declaration import misspelt_members
 from torchqual.declare.space import Sweep
 from torchqual.declare.variant import Variant
@@ -22,7 +25,7 @@ from torchqual.findings import Check, Declared, Status
 from torchqual.plugin.checklist import CHECKLIST
 from torchqual.plugin.plan import Entry
 from torchqual.plugin.settings import COLLECTED, SETTINGS
-from torchqual.report.measured import Span
+from torchqual.report.measured import MetricLimit, Span
 from torchqual.report.model import CheckResult, Declarations, DeclaredBounds, DeclaredSweep, Result, Verdict
 
 BUILT_IN = "torchqual_check"
@@ -138,6 +141,7 @@ def plan_entry(
     path = os.path.relpath(node.path, node.config.invocation_params.dir)
     only = ["-k", tag] if re.fullmatch(r"[\w.+\[\]-]+", tag) else []
     rerun = shlex.join(["pytest", "::".join([path, *node.nodeid.split("::")[1:]]), *only, *flags])
+    budget, budgeted_metrics = split_budget(variant.lossy.budget) if variant.lossy else (None, ())
     result = Result(
         id=f"{node.nodeid}[{name}]",
         model=node.name,
@@ -151,11 +155,13 @@ def plan_entry(
         settings={str(key): repr(value) for key, value in variant.settings.items() if value is not None},
         declared=Declarations(
             bounds=_bounds(variant.bounds or declared.bounds),
-            lossy_budget=_bounds(variant.lossy and variant.lossy.budget),
+            lossy_budget=_lossy_budget(budget) if variant.lossy else None,
             min_speedup=_number(declared.min_speedup),
             max_warm_start_s=_number(declared.max_warm_start_s),
             reuses_outputs=bool(variant.reuses_outputs),
             sweep=_sweep(declared.sweep),
+            metrics=_metrics(getattr(declared, "metrics", ())),
+            lossy_metrics=_metrics(budgeted_metrics),
         ),
         checks=[
             CheckResult(
@@ -170,6 +176,7 @@ def plan_entry(
             if variant_of(item) in (name, None)
         ],
         notes=[],
+        about=_about(declared),
     )
     return Entry(result, slug(f"{node.name}-{name}", result.id))
 
@@ -178,6 +185,32 @@ def _bounds(bounds: object) -> DeclaredBounds | None:
     if not isinstance(bounds, Bounds):
         return None
     return DeclaredBounds(**dataclasses.asdict(bounds) | {"finite": bool(bounds.finite)})
+
+
+def _lossy_budget(bounds: Bounds | None) -> DeclaredBounds | None:
+    """Where metrics are the whole budget, each output's is the loosest that there is."""
+    if bounds and (bounds.limits or bounds.mismatches):
+        return _bounds(bounds)
+    finite = bounds is None or bool(bounds.finite)
+    return DeclaredBounds(mean=None, p99=None, max=None, relative_rms=None, mismatches=1.0, finite=finite)
+
+
+def _metrics(declared: object) -> list[MetricLimit] | None:
+    try:
+        metrics = checked_metrics(declared)
+    except DeclarationError:  # the variant's tests say so
+        return None
+    return [MetricLimit(name=each.label, at_least=each.at_least, at_most=each.at_most) for each in metrics] or None
+
+
+def _about(declared: type) -> str | None:
+    """Its docstring, or that of the nearest of the user's own base classes."""
+    theirs = (
+        each
+        for each in declared.__mro__
+        if each.__module__.partition(".")[0] not in ("torchqual", *sys.stdlib_module_names)
+    )
+    return next((inspect.cleandoc(each.__doc__)[:4000] for each in theirs if isinstance(each.__doc__, str)), None)
 
 
 def _number(value: object) -> float | None:

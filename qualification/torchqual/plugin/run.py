@@ -113,7 +113,7 @@ class Run:
         if settings.worker is not None:
             checks -= QUIET_CHECKS
         task = Task(entry.result.label, node.obj, entry.result.variant, collect.location_of(node), folders, checks)
-        task.all_kernels = settings.kernels
+        task.all_kernels, task.profiled = settings.kernels, settings.profile
         task.wanted = bool(running) and not self.lacking(task)
         return task
 

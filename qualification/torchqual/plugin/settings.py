@@ -64,6 +64,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--qualify-cache", metavar="DIR", help="the compile cache when timing is deselected (default: torch's own)")
     add("--qualify-kernels", action="store_true", help="judge each kernel in fp32 too, as in 16 bits by default")
     add("--qualify-diagnose", action="store_true", help="find the stage, setting and submodule behind each failure")
+    add("--qualify-profile", action="store_true", help="list each side's top kernels by time, and keep its trace")
     add("--qualify-shard", metavar="I/N", type=_shard, help="run only the I-th of N shares of the variants")
     add(
         "--qualify-option",
@@ -89,6 +90,7 @@ class Settings:
     cache: Path | None
     kernels: bool
     diagnose: bool
+    profile: bool
     shard: tuple[int, int] | None
     options: dict[str, Any]
     work: Path
@@ -125,6 +127,7 @@ class Settings:
             cache=_folder("--qualify-cache", here, option.qualify_cache),
             kernels=option.qualify_kernels,
             diagnose=option.qualify_diagnose,
+            profile=option.qualify_profile,
             shard=option.qualify_shard and tuple(option.qualify_shard),
             options=dict(option.qualify_option),
             work=Path(

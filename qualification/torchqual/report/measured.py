@@ -1,10 +1,13 @@
 """What the phases measure of one variant, as the report holds it."""
 
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from torchqual.findings import Basis, Limit
+from torchqual.findings import Basis, CheckId, Limit
 
 Count = Annotated[int, Meta(ge=0)]
 Base64 = Annotated[str, Meta(pattern="^[A-Za-z0-9+/=]*$")]
@@ -24,6 +27,55 @@ class Evidence(Part):
     eager_operators: Annotated[
         tuple[Count, Count], Meta(description="Outermost operators run eagerly by the candidate, and by eager.")
     ]
+
+
+class Slowdown(Part):
+    reason: str
+    file: Annotated[str | None, Meta(description="The innermost source that is not torch's.")]
+    line: Count | None
+    count: Count
+    advice: Annotated[str | None, Meta(description="torch's own.")] = None
+
+
+class Slowdowns(Part):
+    """Each list has at most 100 entries, in the order in which they came."""
+
+    graph_breaks: list[Slowdown]
+    recompiles: list[Slowdown]
+    cuda_graphs: Annotated[list[Slowdown], Meta(description="Why they were refused, where they were asked for.")]
+
+
+class KernelTime(Part):
+    """For one call."""
+
+    name: str
+    seconds: float
+    launches: float
+
+
+class SideProfile(Part):
+    total_s: Annotated[float, Meta(description="Of all kernels, for one call.")]
+    kernels: Annotated[list[KernelTime], Meta(description="Those that take longest.")]
+    trace: Annotated[str, Meta(pattern=r"^[\w-]+\.json\.gz$", description="A file in qualification-traces.")]
+
+
+class Profile(Part):
+    eager: SideProfile
+    compiled: SideProfile
+
+
+class MetricLimit(Part):
+    name: str
+    at_least: float | None
+    at_most: float | None
+
+
+class MetricValue(MetricLimit):
+    path: str
+    value: float
+    held: bool
+    scores: Annotated[Count, Meta(description="How many went into the value.")]
+    worst_call: Count | None
 
 
 class Start(Part):
@@ -108,6 +160,7 @@ class Latency(Part):
 class PackageFile(Part):
     path: str
     sha256: str
+    size: Annotated[Count | None, Meta(description="In bytes.")] = None
 
 
 class Provenance(Part):
@@ -142,6 +195,16 @@ class WrongKernel(Part):
     call: Annotated[Count | None, Meta(description="Null for an input that was not declared.")] = None
 
 
+class KernelError(Struct, array_like=True):
+    """The buffer of one kernel that came nearest its limit."""
+
+    position: Annotated[Count, Meta(description="In the order in which the kernels run, counted from 1.")]
+    kernel: str
+    module: str
+    used: Annotated[float, Meta(description="Measured over allowed, when the verdict was no longer in doubt.")]
+    backward: bool
+
+
 class Kernels(Part):
     """A kernel counts once for each place in the generated code that launches it."""
 
@@ -153,6 +216,7 @@ class Kernels(Part):
     seconds: Annotated[float, Meta(description="What judging them took, the further calls included.")]
     peak_bytes: Annotated[Count, Meta(description="On a GPU, what those calls took beyond the weights.")]
     wrong: list[WrongKernel]
+    depth: Annotated[list[KernelError] | None, Meta(description="At most 200: the worst of each stretch.")] = None
 
 
 class TieSite(Part):
@@ -236,6 +300,9 @@ class Measured(Part, kw_only=True):
     other_errors: Annotated[list[MeanError] | None, Meta(description="Of the outputs beyond those 200.")] = None
     output_paths: Annotated[list[str] | None, Meta(description="Of every tensor that a call returned.")] = None
     lossy: Annotated[list[Output] | None, Meta(description="The lossy step in eager against full precision.")] = None
+    loss: Annotated[float | None, Meta(description="Mean distance from full-precision eager, over its RMS.")] = None
+    metrics: Annotated[list[MetricValue] | None, Meta(description="Against full-precision eager.")] = None
+    lossy_metrics: Annotated[list[MetricValue] | None, Meta(description="Of the lossy step alone, in eager.")] = None
     kernels: Kernels | None = None
     ties: Annotated[Ties | None, Meta(description="Null where the model makes no discrete choice.")] = None
     picture: Picture | None = None
@@ -246,9 +313,24 @@ class Measured(Part, kw_only=True):
     carried_folder: Start | None = None
     carried_artifacts: Start | None = None
     latency: Latency | None = None
+    slowdowns: Slowdowns | None = None
+    profile: Profile | None = None
     diagnosis: Diagnosis | None = None
     changes: Annotated[list[Change] | None, Meta(description="Since the baseline.")] = None
 
     @property
     def compared(self) -> list[Output]:
         return [*(self.outputs or ()), *(self.lossy or ())]
+
+
+def loss_of(outputs: Iterable[Output]) -> float | None:
+    """Of the worst output, over all its calls: the mean error over the RMS, or the share of integers that differ."""
+    errors: defaultdict[str, float] = defaultdict(float)
+    sizes: defaultdict[str, float] = defaultdict(float)
+    for output in outputs:
+        if output.check in (CheckId.ERROR, CheckId.LOSSY_BUDGET):
+            count, key = math.prod(output.shape), f"{output.check} {output.path}"
+            differing = [limit.measured for limit in output.limits if limit.basis is Basis.EXACT]
+            errors[key] += count * (differing[0] if differing else output.mean)
+            sizes[key] += count * (1 if differing else output.rms)
+    return max((errors[key] / size for key, size in sizes.items() if size), default=None)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from torchqual.findings import Caveat, Finding, Status
-from torchqual.report.measured import Count, Measured, Part, Span
+from torchqual.report.measured import Count, Measured, MetricLimit, Part, Span
 
 FORMAT = 1
 
@@ -53,6 +53,8 @@ class Declarations(Part):
     max_warm_start_s: float | None
     reuses_outputs: bool
     sweep: DeclaredSweep | None = None
+    metrics: list[MetricLimit] | None = None
+    lossy_metrics: list[MetricLimit] | None = None
 
 
 class Result(Measured, kw_only=True):
@@ -74,6 +76,11 @@ class Result(Measured, kw_only=True):
     caveats: list[Caveat] = field(default_factory=lambda: [])  # unlike with `list`, an empty one is written too
     failure_folder: Annotated[str | None, Meta(description="Relative to the report.")] = None
     shipped: Annotated[list[str] | None, Meta(description="The files that were put in place after the pass.")] = None
+    about: Annotated[str | None, Meta(description="The class's docstring.")] = None
+
+    @property
+    def class_id(self) -> str:
+        return self.id.removesuffix(f"[{self.variant}]")
 
     @property
     def label(self) -> str:
@@ -93,6 +100,9 @@ class Environment(Struct, kw_only=True):
     torchqual: str | None = None
     commit: str | None = None
     uncommitted_changes: bool | None = None
+    compiler: Annotated[str | None, Meta(description="Of C++.")] = None
+    libraries: Annotated[dict[str, str] | None, Meta(description="Versions of common model libraries.")] = None
+    variables: Annotated[dict[str, str] | None, Meta(description="Those that steer torch's compiler.")] = None
 
 
 class Run(Part):
@@ -108,6 +118,7 @@ class Run(Part):
     collected: Annotated[list[str], Meta(description="The id of every variant, selected or not.")]
     problems: Annotated[list[str], Meta(description="Why the run is incomplete.")]
     regressions: Annotated[list[str], Meta(description="Variants of the baseline that have vanished.")]
+    differences: Annotated[list[str] | None, Meta(description="Between the baseline's environment and this.")] = None
 
 
 class Report(Part):

@@ -1,8 +1,10 @@
 """Figures as words, and the summary rows that every view shares."""
 
+import math
+
 from torchqual.findings import Status
 from torchqual.findings.ids import ACCURACY_CHECKS
-from torchqual.report.measured import WrongKernel
+from torchqual.report.measured import MetricLimit, WrongKernel
 from torchqual.report.model import Report, Result, Verdict
 from torchqual.report.verdict import is_excused
 
@@ -13,6 +15,19 @@ ORDER = {"failed": 0, "incomplete": 1, "known failure": 2, "qualified": 3, "skip
 
 def number(value: float | None) -> str:
     return NONE if value is None else "∞" if abs(value) > 1e307 else f"{value:.3g}"
+
+
+def metric_number(value: float) -> str:
+    """With enough digits to tell a cosine from 1."""
+    if abs(value) > 1e307:
+        return "∞" if value > 0 else "−∞"
+    nines = -math.floor(math.log10(1 - value)) if 0.9 < value < 1 else 0
+    return f"{value:.{min(max(4, nines + 2), 12)}g}"
+
+
+def metric_limit(metric: MetricLimit) -> str:
+    limits = (("at least", metric.at_least), ("at most", metric.at_most))
+    return " and ".join(f"{words} {limit:.12g}" for words, limit in limits if limit is not None) or "no limit"
 
 
 def duration(seconds: float | None) -> str:

@@ -107,7 +107,7 @@ def time_sides(
     sides: dict[str, Side], calls: list[Arguments], wait_for_quiet: Callable[[], None] = lambda: None
 ) -> dict[str, Timing]:
     """Seconds a call for each side, from passes over all the inputs. The sides take turns, in alternating order."""
-    passes = [_Passes(name, side, calls) for name, side in sides.items()]
+    passes = [Passes(name, side, calls) for name, side in sides.items()]
     for each in passes:
         each.warm_up()
     wait_for_quiet()
@@ -134,7 +134,7 @@ def latency_of(eager: Timing, compiled: Timing, cold_s: float, *, interleaved: b
     )
 
 
-class _Passes:
+class Passes:
     """One side's passes over all the inputs."""
 
     def __init__(self, name: str, side: Side, calls: list[Arguments]) -> None:
@@ -147,15 +147,15 @@ class _Passes:
     def warm_up(self) -> None:
         for number in range(WARM_UP):
             with self._beside_builds():
-                self._run(self._prepared(), probing=number == 0)
+                self.run(self.prepared(), probing=number == 0)
         with self._beside_builds():
             self.peak_bytes = self._peak_bytes()
 
     def time(self) -> None:
-        calls = self._prepared()
+        calls = self.prepared()
         synchronize(self.device)
         started = time.perf_counter()
-        self._run(calls)
+        self.run(calls)
         self.samples.append((time.perf_counter() - started) / len(calls))
 
     def timing(self) -> Timing:
@@ -165,14 +165,14 @@ class _Passes:
     def _beside_builds(self) -> AbstractContextManager[None]:
         return turn(alone=False) if self.device.type == "cuda" else nullcontext()
 
-    def _prepared(self) -> list[Arguments]:
+    def prepared(self) -> list[Arguments]:
         self.side.declaration.reset(self.side.model)
         if self.side.declaration.gradients:
             for parameter in parameters_of(self.side.model).values():
                 parameter.grad = None
         return clone(self.calls)
 
-    def _run(self, calls: list[Arguments], *, probing: bool = False) -> None:
+    def run(self, calls: list[Arguments], *, probing: bool = False) -> None:
         try:
             for call in calls:
                 result = call_with_gradients(self.side, call, drain=self.lazy)
@@ -186,12 +186,12 @@ class _Passes:
 
     def _peak_bytes(self) -> int:
         """The most that a pass allocates through torch, beyond weights and inputs."""
-        calls = self._prepared()
+        calls = self.prepared()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
             before = torch.cuda.memory_allocated(self.device)
-            self._run(calls)
+            self.run(calls)
             return torch.cuda.max_memory_allocated(self.device) - before
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self._run(calls)
+            self.run(calls)
         return max(itertools.accumulate(allocations(profile), initial=0))

@@ -1,7 +1,7 @@
 """One buffer against its piece of the graph."""
 
 import linecache
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,8 +31,13 @@ class Broken(NamedTuple):
     """The one whose scale is wrong, where the limit shows that."""
 
 
-def broken_limit(piece: Piece, given: Mapping[str, Any], actual: Tensor) -> Broken | None:
-    """The limit that the buffer is furthest over. Each further run is made only while the verdict is in doubt."""
+def broken_limit(
+    piece: Piece, given: Mapping[str, Any], actual: Tensor, measured: Callable[[list[Limit]], None] = lambda _: None
+) -> Broken | None:
+    """The limit that the buffer is furthest over. Each further run is made only while the verdict is in doubt.
+
+    `measured` is given the limits that settled it, which are none for the same bits.
+    """
     try:
         evaluation = Evaluation(piece, given)
         written = _running(evaluation.written)
@@ -40,14 +45,18 @@ def broken_limit(piece: Piece, given: Mapping[str, Any], actual: Tensor) -> Brok
             raise UnjudgedError("a buffer has another shape than its value in the graph")
         written, actual = written.to(actual.device), actual.to(written.dtype)
         if same_bits(actual, written):
+            measured([])
             return None
         envelope = Envelope(actual, written, _running(evaluation.wide).to(actual.device), evaluation.rounding())
         del written
         for sample in range(MOST_SAMPLES):
-            if all(limit.held for limit in envelope.limits(final=False)):
+            limits = envelope.limits(final=False)
+            if all(limit.held for limit in limits):
+                measured(limits)
                 return _wrong_step(evaluation, envelope)
             envelope.widen(_running(evaluation.shaken, sample).to(actual.device))
-        broken = [limit for limit in envelope.limits(final=True) if not limit.held]
+        measured(limits := envelope.limits(final=True))
+        broken = [limit for limit in limits if not limit.held]
         if broken:
             return Broken(max(broken, key=lambda limit: limit.used))
         return _wrong_step(evaluation, envelope)

@@ -1,5 +1,7 @@
 """One run of one graph. Each piece starts from what the real kernels wrote, so no error carries over."""
 
+import functools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -12,6 +14,7 @@ from torch import Tensor
 from torchqual._compat.aoti import without_autocast
 from torchqual._compat.kernels.maps import Step, result_variable
 from torchqual._util.turns import turn
+from torchqual.findings import Limit
 from torchqual.record.bits import same_bits
 from torchqual.record.kernels.operators import dtype_of
 from torchqual.record.kernels.pieces import Key, Piece, Pieces
@@ -36,6 +39,14 @@ class Coverage:
     obstacles: dict[int, str] = field(default_factory=dict)
     buffers: int = 0
     other_bits: bool = False
+    nearest: dict[int, tuple[float, Piece]] = field(default_factory=dict)
+    """By stop, the greatest share of its limit that a buffer has used."""
+
+    def note(self, stop: int, piece: Piece, limits: Sequence[Limit]) -> None:
+        used = max((math.inf if math.isnan(limit.used) else limit.used for limit in limits), default=0.0)
+        stop = max(piece.sighting.stops, default=stop)
+        if stop not in self.nearest or used > self.nearest[stop][0]:
+            self.nearest[stop] = used, piece
 
 
 class GraphRun:
@@ -129,12 +140,13 @@ class GraphRun:
                 raise UnjudgedError(piece.obstacle)
             elif (piece.steps or given) and actual.numel():
                 self.coverage.buffers += 1
-                fault = broken_limit(piece, given, actual)
+                fault = broken_limit(piece, given, actual, functools.partial(self.coverage.note, stop, piece))
         except UnjudgedError as error:
             self.coverage.obstacles |= dict.fromkeys(sighting.stops, str(error))
             return
         self.coverage.judged.update(sighting.stops)
         if fault:
+            self.coverage.note(stop, piece, [fault.limit])
             self._report(piece, given, actual, fault)
 
     def _report(self, piece: Piece, given: Mapping[str, Any], actual: Tensor, fault: Broken | str) -> None:

@@ -1,5 +1,6 @@
 """Decides which runs of which graphs to judge, and sums up what they showed."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torchqual._util.tree import host_copy, map_tensors
 from torchqual.judge.kernels import KernelEvidence
 from torchqual.record.kernels.operators import dtype_of, is_narrow
 from torchqual.record.kernels.pieces import Pieces
-from torchqual.report.measured import Kernels, WrongKernel
+from torchqual.report.measured import KernelError, Kernels, WrongKernel
 from torchqual.trial.kernels.buffers import full_name
 from torchqual.trial.kernels.graph_run import Coverage, Fault, GraphRun
 
@@ -21,6 +22,7 @@ MOST_WRONG = 3
 MOST_SHAPES = 16
 """Of one graph. A decoder with a growing cache has a new one for each token."""
 MOST_KEPT_BYTES = 2**29
+MOST_DRAWN = 200
 NOT_RUN_AGAIN = "a further pass over the inputs did not reach them; if the model has state, define `reset`"
 
 
@@ -136,6 +138,20 @@ class Inspector:
             self.wrong.append(kernel)
         return len(self.wrong) < MOST_WRONG
 
+    def _depth(self) -> list[KernelError]:
+        """Graphs come in the order in which they first ran."""
+        errors, position = [], 0
+        for graph, known in self.graphs.items():
+            for index, stop in enumerate(graph.stops):
+                position += len(stop.kernels)
+                if stop.kernels and index in known.coverage.nearest:
+                    used, piece = known.coverage.nearest[index]
+                    module = next((step.module for step in piece.computing or piece.steps if step.module), "")
+                    errors.append(KernelError(position, stop.kernels[-1], module, used, graph.backward))
+        stretch = math.ceil(len(errors) / MOST_DRAWN) or 1
+        kept = (max(errors[at : at + stretch], key=lambda each: each.used) for at in range(0, len(errors), stretch))
+        return [replace(each, module=full_name(each.module, self.modules)) for each in kept]
+
     def evidence(self) -> KernelEvidence:
         obstacles: Counter[str] = Counter()
         for graph, known in self.graphs.items():
@@ -153,6 +169,7 @@ class Inspector:
             seconds=self.seconds,
             peak_bytes=self.peak_bytes,
             wrong=list(self.wrong),
+            depth=self._depth(),
         )
         return KernelEvidence(
             figures,
