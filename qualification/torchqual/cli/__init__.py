@@ -1,4 +1,4 @@
-"""The `torchqual` command: check, report and diff."""
+"""The `torchqual` command: check, report, diff and history."""
 
 import argparse
 import os
@@ -10,11 +10,14 @@ from contextlib import closing
 from pathlib import Path
 
 from torchqual._util.errors import ReportError
+from torchqual._util.files import write_text
 from torchqual._util.report_files import DEFAULT_REPORT, PAGE, is_report_of
 from torchqual._util.version import __version__
 from torchqual.cli.scaffold import RECIPES, ScaffoldError, declaration_source
 from torchqual.report import baseline, github, terminal, text, verdict
 from torchqual.report.folder import ReportFolder, replace_with_incomplete
+from torchqual.report.history import tracks_of
+from torchqual.report.measured import TRACES
 from torchqual.report.model import Verdict
 from torchqual.report.serialise import read_report
 
@@ -35,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return args.run(args, [each for each in rest if each != "--"])
     except (ReportError, ScaffoldError, OSError) as error:
-        print(f"torchqual: error: {error}", file=sys.stderr)
+        print(terminal.line(f"torchqual: error: {error}"), file=sys.stderr)
         _withdraw_report(given)
         return 4
 
@@ -101,6 +104,13 @@ def _parser() -> argparse.ArgumentParser:
     diff.set_defaults(run=_diff)
     diff.add_argument("old", type=Path)
     diff.add_argument("new", type=Path)
+
+    history = commands.add_parser("history", help="draw each variant's figures over several runs", allow_abbrev=False)
+    history.set_defaults(run=_history)
+    add = history.add_argument
+    add("reports", nargs="+", type=Path, metavar="JSON", help="a report's JSON, or its folder")
+    add("--order", choices=("time", "torch", "given"), default="time", help="of the runs (default: time)")
+    add("-o", "--output", type=Path, default=Path("reports/history.html"), metavar="HTML", help="default: %(default)s")
     return parser
 
 
@@ -143,7 +153,7 @@ def _run_pytest(arguments: list[str]) -> int:
 def _report(args: argparse.Namespace, _: list[str]) -> int:
     merged = verdict.merge([read_report(path) for path in args.reports])
     with closing(ReportFolder(args.output)) as folder:
-        folder.write(merged)
+        folder.write(merged, [(path if path.is_dir() else path.parent) / TRACES for path in args.reports])
     github.write_job_summary(merged)
     print(f"torchqual: {text.overall(merged)}", *terminal.summary(merged), f"report: {args.output / PAGE}", sep="\n")
     return 0 if merged.verdict is Verdict.QUALIFIED else 1
@@ -152,7 +162,24 @@ def _report(args: argparse.Namespace, _: list[str]) -> int:
 def _diff(args: argparse.Namespace, _: list[str]) -> int:
     changes = baseline.diff(read_report(args.old), read_report(args.new))
     for change in sorted(changes, key=lambda change: not change.regression):
-        print(f"{'regression' if change.regression else 'change':<10}  {terminal.printable(change.text)}")
+        print(f"{'regression' if change.regression else 'change':<10}  {terminal.line(change.text)}")
     worse = sum(change.regression for change in changes)
     print(f"{len(changes)} changed, {worse} for the worse")
     return 1 if worse else 0
+
+
+def _history(args: argparse.Namespace, _: list[str]) -> int:
+    from torchqual.report.html import render_history
+
+    if args.output.suffix != ".html" or args.output.name == PAGE:
+        raise ReportError(f"-o {args.output}: name an .html file other than a report's own {PAGE}")
+    tracks = tracks_of([read_report(path) for path in args.reports], args.order)
+    write_text(args.output, render_history(tracks))
+    for track in tracks:
+        for move in track.moves:
+            changed = f"; {'; '.join(move.differences)}" if move.differences else ""
+            way = "worse" if move.worse else "better"
+            print(terminal.line(f"{way:<6}  {track.label}: {track.sentence(move)}{changed}"))
+    moved = sum(bool(track.moves) for track in tracks)
+    print(f"{moved} of {text.counted(len(tracks), 'variant')} moved", f"history: {args.output}", sep="\n")
+    return 0

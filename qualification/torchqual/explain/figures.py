@@ -1,7 +1,13 @@
 """A trial's figures, as the report holds them."""
 
+from collections.abc import Iterable
+
+from torch import Tensor
+
 from torchqual._util.hashing import hash_file
+from torchqual._util.tree.tensors import inner_tensors
 from torchqual.comparison import compare
+from torchqual.declare.target import weights_of
 from torchqual.explain.picture import picture
 from torchqual.findings import CheckId
 from torchqual.judge import Measurement
@@ -24,6 +30,7 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
         calls_made=len(recording.calls),
         repeats=len(recording.repeats),
         precision=reference.precision.name,
+        weight_bytes=None if artifacts else _bytes(weights_of(shipped.candidate.side.model).values()) or None,
         evidence=Evidence(
             ran=sorted(recording.ran),
             graphs=shipped.candidate.watch.graphs,
@@ -49,6 +56,15 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
             ],
         ),
         ranges={f"{each.name}, {axis}": span for each in artifacts for axis, span in each.ranges.items()},
+    )
+
+
+def _bytes(weights: Iterable[Tensor]) -> int:
+    """A quantised weight counts as what it holds, and a tied one once."""
+    distinct = {id(weight): weight for weight in weights}.values()
+    return sum(
+        _bytes(inner.values()) if (inner := inner_tensors(weight)) else weight.numel() * weight.element_size()
+        for weight in distinct
     )
 
 

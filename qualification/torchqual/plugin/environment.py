@@ -1,10 +1,12 @@
 """The device that a run speaks for, and the versions around it."""
 
+import importlib.metadata
 import importlib.util
 import os
 import platform
 import re
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,6 +15,14 @@ from torchqual._util.devices import triton_version
 from torchqual._util.report_files import PAGE, RECORD
 from torchqual._util.version import __version__
 from torchqual.report.model import Environment
+
+LIBRARIES = (
+    *("accelerate", "diffusers", "flash-attn", "numpy", "onnxruntime", "peft", "timm"),
+    *("torchao", "torchaudio", "torchvision", "transformers", "xformers"),
+)
+VARIABLES = re.compile(
+    r"(TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|CUBLAS|ATEN|ONEDNN)_(?!.*(_DIR|_HOME|_PATH)$)\w+|OMP_NUM_THREADS"
+)
 
 
 def resolve_device(requested: str | None, worker: int | None = None) -> torch.device:
@@ -56,7 +66,21 @@ def describe_environment(device: torch.device, root: Path, report: Path | None =
         torchqual=__version__,
         commit=commit,
         uncommitted_changes=bool(commit) and _has_changes(root, report),
+        compiler=(_output([os.environ.get("CXX", "g++"), "--version"], root) or "").partition("\n")[0] or None,
+        libraries=_libraries(on_gpu),
+        variables={name: value[:200] for name, value in sorted(os.environ.items()) if VARIABLES.fullmatch(name)},
     )
+
+
+def _libraries(on_gpu: bool) -> dict[str, str]:
+    found = {}
+    for name in LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = str(importlib.metadata.version(name))
+    with suppress(RuntimeError):  # torch raises where the library is not the one that it was built for
+        if on_gpu and (cudnn := torch.backends.cudnn.version()):
+            found["cuDNN"] = str(cudnn)
+    return found
 
 
 def _has_changes(root: Path, report: Path | None) -> bool:

@@ -11,7 +11,10 @@ from torchqual.execute.result import PhaseResult
 from torchqual.findings import Caveat, CaveatKind, Phase, Status
 from torchqual.findings.ids import ACCURACY_CHECKS
 from torchqual.plugin.settings import Settings
+from torchqual.report import text
+from torchqual.report.answers.variants import pace_of
 from torchqual.report.model import CheckResult, Environment, Result
+from torchqual.report.secrets import Secrets
 from torchqual.report.verdict import verdict_of
 
 PLAN = "plan.pickle"
@@ -56,7 +59,7 @@ class Entry:
             result.failure_folder = os.path.relpath(failures, report or settings.report)
         return result
 
-    def junit_properties(self, check: CheckResult, settings: Settings) -> list[tuple[str, object]]:
+    def junit_properties(self, check: CheckResult, settings: Settings, secrets: Secrets) -> list[tuple[str, object]]:
         """The check's status; and on the last of a variant's tests to end, its verdict and key figures."""
         properties: dict[str, object] = {"model": self.result.model, "variant": self.result.variant}
         properties["status"] = check.status.value
@@ -64,8 +67,12 @@ class Entry:
             result = self.gather(settings)
             properties |= {"verdict": result.verdict.value, "margin": result.margin}
             properties["caveats"] = ",".join(dict.fromkeys(caveat.kind for caveat in result.caveats)) or None
+            properties["summary"] = text.verdict_label(result) + text.weakened(result)
+            for caveat in result.caveats:
+                properties.setdefault(f"caveat.{caveat.kind}", secrets.hide(text.with_cure(caveat)))
+            properties |= {f"metric.{metric.name}": metric.value for metric in result.metrics or ()}
             if result.latency:
-                properties["speedup"] = result.latency.speedup
+                properties |= {"speedup": result.latency.speedup, "pace": pace_of(result.latency).value}
             if start := result.startup:
                 properties |= {"cold_s": start.cold_s, "warm_s": start.warm_s, "warm_retuned": start.warm_retuned}
         return [(f"torchqual.{name}", value) for name, value in properties.items() if value is not None]

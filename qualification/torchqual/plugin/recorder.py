@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,8 +18,10 @@ from torchqual.plugin.settings import SETTINGS, Ending
 
 if TYPE_CHECKING:  # an unrelated run imports none of it
     from torchqual.plugin.plan import Entry, Plan
+    from torchqual.plugin.workflow_log import GuardedWriter
     from torchqual.report.folder import ReportFolder
     from torchqual.report.model import CheckResult, Report, Result, Run
+    from torchqual.report.secrets import Secrets
 
 RECORDER = pytest.StashKey["Recorder"]()
 ORDERLY = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -43,6 +46,13 @@ class Recorder:
         """The files of the earlier report that this run collects."""
         self.outdated = False
         """Whether one of them was skipped."""
+        self.writer: GuardedWriter | None = None
+
+    @cached_property
+    def secrets(self) -> "Secrets":
+        from torchqual.report.secrets import Secrets
+
+        return Secrets(self.plan.options if self.plan else {}, self.settings.options)
 
     def pytest_sessionstart(self) -> None:
         config = self.config
@@ -61,6 +71,7 @@ class Recorder:
         ours = file in self.superseded or any(word in file.read_bytes() for word in (b"torchqual", b"variants"))
         if report.failed and ours:
             self.concerned = True
+            self._guard_the_log()
             self.problems.append(
                 f"{report.nodeid} could not be collected: {report.longreprtext.splitlines()[-1][:300]}"
             )
@@ -93,7 +104,7 @@ class Recorder:
             if (ended := _ending(report)) and check.status not in (Status.FAILED, Status.INCOMPLETE):
                 check.status, check.messages, check.findings, check.log = ended
             if report.when == "teardown" and not check.shared:
-                report.user_properties += entry.junit_properties(check, self.settings)
+                report.user_properties += entry.junit_properties(check, self.settings, self.secrets)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         self.outdated |= bool(self.superseded) and exitstatus not in ORDERLY
@@ -121,9 +132,15 @@ class Recorder:
             terminalreporter.line(f"the report could not be written: {first_line(self.unwritten)}", red=True)
         else:
             terminalreporter.line(f"report: {self._folder().path / PAGE}")
-        if os.environ.get("GITHUB_ACTIONS") == "true":
+        if os.environ.get("GITHUB_ACTIONS") == "true" and self.writer:
             for line in github.annotations(self.report):
-                terminalreporter.line(line)
+                self.writer.command(line)
+
+    def _guard_the_log(self) -> None:
+        from torchqual.plugin.workflow_log import GuardedWriter
+
+        if self.writer is None and self.config.pluginmanager.get_plugin("terminalreporter"):
+            self.writer = GuardedWriter(self.config)
 
     def _folder(self) -> "ReportFolder":
         from torchqual.report.folder import FolderInUseError, ReportFolder
@@ -144,9 +161,10 @@ class Recorder:
     def _write(self, *, unfinished: bool) -> "Report":
         from torchqual.report import github
 
+        self._guard_the_log()
         report = self._assemble(unfinished=unfinished)
         try:
-            self._folder().write(report)
+            self._folder().write(report, self.settings.work.glob("*"))
             self.unwritten = None
         except OSError as error:
             self.unwritten = error
@@ -158,6 +176,7 @@ class Recorder:
         from msgspec.structs import replace
 
         from torchqual.report import baseline, verdict
+        from torchqual.report.answers.environment import differences_from
         from torchqual.report.secrets import Secrets
 
         plan, settings = self.plan, self.settings
@@ -180,6 +199,8 @@ class Recorder:
         run.problems = run.problems or list(dict.fromkeys(self.problems))
         report = verdict.assemble([run], list(results.values()))
         Secrets(run.options, settings.options).hide_in_report(report)
+        if settings.baseline:  # only now, since the baseline has its secrets hidden too
+            run.differences = differences_from(settings.baseline, run)
         return report
 
     def _ship(self, result: "Result", folder: Path) -> None:

@@ -20,6 +20,7 @@ from torchqual.plugin.run import Run
 from torchqual.plugin.settings import ENDING, Ending
 from torchqual.report import baseline
 from torchqual.report.measured import Measured
+from torchqual.report.terminal import printable
 
 MOST_SHOWN = 10
 
@@ -155,9 +156,15 @@ class Verdicts:
         hide = self.run.secrets.hide
         messages, log = [hide(message) for message in messages], hide(log)
         self.item.stash[ENDING] = Ending(status, messages, [replace(each, text=hide(each.text)) for each in found], log)
+        messages, log = [_inert(message) for message in messages], _inert(log)
         if status in (Status.SKIPPED, Status.NOT_RUN, Status.NOT_MEASURED):
             pytest.skip(messages[0] if status is Status.SKIPPED else f"{status}: {messages[0]}")
         if status is Status.FAILED and excusable and self.entry.result.known_failure:
             pytest.xfail(f"known failure: {self.entry.result.known_failure}")
         text = "\n".join(messages if status is Status.FAILED else [f"incomplete: {message}" for message in messages])
         pytest.fail(f"{text}\n\n--- end of its log ---\n{log}" if log else text, pytrace=False)
+
+
+def _inert(words: str) -> str:
+    """No control character reaches the terminal."""
+    return "\n".join(map(printable, words.expandtabs().splitlines()))

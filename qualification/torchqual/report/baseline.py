@@ -7,9 +7,10 @@ from enum import StrEnum, auto
 from msgspec.structs import replace
 
 from torchqual.findings import Basis, CheckId, Status
-from torchqual.report.measured import Change, MeanError, Span
+from torchqual.report.answers.environment import differences_from
+from torchqual.report.measured import Change, MeanError, MetricLimit, Span
 from torchqual.report.model import DeclaredBounds, Environment, Report, Result, Verdict
-from torchqual.report.text import number
+from torchqual.report.text import metric_limit, metric_number, number
 
 # The mean error, as a share of its limit, may grow by this factor and then this much.
 CREEP, CREEP_ALLOWANCE = 1.2, 0.03
@@ -28,6 +29,8 @@ class Topic(StrEnum):
     ERROR = auto()
     GRAPHS = auto()
     SPEED = auto()
+    METRIC = auto()
+    ENVIRONMENT = auto()
 
     def change(self, text: str, *, worse: bool = True) -> Change:
         return Change(regression=worse, text=text, kind=self.value)
@@ -77,6 +80,7 @@ def changes_of(result: Result, environment: Environment, baseline: Report) -> li
     return [
         *_checks(result, before),
         *_limits(result, before),
+        *_metrics(result, before),
         *_ranges(result, before),
         *_errors(result, before, alike(before)),
         *_graphs(result, before),
@@ -98,6 +102,8 @@ def diff(old: Report, new: Report) -> list[Change]:
         if was:
             found = changes_of(result, new.runs[result.run].environment, old)
             changes += [replace(change, text=f"{result.id}: {change.text}") for change in found]
+    differing = dict.fromkeys(each for run in new.runs for each in differences_from(old, run))
+    changes += [Topic.ENVIRONMENT.change(f"environment: {each}", worse=False) for each in differing]
     return changes + [Topic.VERDICT.change(problem) for run in new.runs for problem in run.problems]
 
 
@@ -147,6 +153,32 @@ def _limits(now: Result, before: Result) -> Iterator[Change]:
             looser = looseness > was_loose
             text = f"{name} was {'loosened' if looser else 'tightened'} from {was} to {value}"
             yield Topic.LIMIT.change(text, worse=looser)
+
+
+def _metrics(now: Result, before: Result) -> Iterator[Change]:
+    def span(metric: MetricLimit) -> tuple[float, float]:
+        return (
+            -math.inf if metric.at_least is None else metric.at_least,
+            math.inf if metric.at_most is None else metric.at_most,
+        )
+
+    ours, theirs = now.declared, before.declared
+    groups = [("the metric", ours.metrics, theirs.metrics)]
+    if ours.lossy_budget:  # a step that is gone needs no budget
+        groups.append(("the lossy budget's", ours.lossy_metrics, theirs.lossy_metrics))
+    for what, declared, earlier in groups:
+        by_name = {metric.name: metric for metric in declared or ()}
+        for was in earlier or ():
+            if (metric := by_name.get(was.name)) is None:
+                yield Topic.VANISHED.change(f"{what} {was.name} has vanished")
+            elif span(metric) != span(was):
+                looser = span(metric)[0] < span(was)[0] or span(metric)[1] > span(was)[1]
+                how = f"{'loosened' if looser else 'tightened'} from {metric_limit(was)} to {metric_limit(metric)}"
+                yield Topic.LIMIT.change(f"{what} {was.name} was {how}", worse=looser)
+    values = {metric.name: metric_number(metric.value) for metric in before.metrics or ()}
+    for each in now.metrics or ():
+        if values.get(each.name) not in (None, value := metric_number(each.value)):
+            yield Topic.METRIC.change(f"{each.name}: {value}, was {values[each.name]}", worse=False)
 
 
 def _ranges(now: Result, before: Result) -> Iterator[Change]:
@@ -215,7 +247,14 @@ def _errors(now: Result, before: Result, alike: bool) -> Iterator[Change]:
 
 def _graphs(now: Result, before: Result) -> Iterator[Change]:
     ours, theirs = now.evidence, before.evidence
-    if ours and theirs and ours.graph_breaks != theirs.graph_breaks:
+    if now.slowdowns and before.slowdowns:  # torch's own count leaves out branches on data
+        breaks, earlier = now.slowdowns.graph_breaks, before.slowdowns.graph_breaks
+        count, was = (sum(each.count for each in side) for side in (breaks, earlier))
+        new = [each for each in breaks if each.file and each.reason not in {old.reason for old in earlier}]
+        if count != was:
+            where = f"; a new one is at {new[0].file}:{new[0].line}" if new else ""
+            yield Topic.GRAPHS.change(f"graph breaks: {count}, was {was}{where}", worse=count > was)
+    elif ours and theirs and ours.graph_breaks != theirs.graph_breaks:
         text = f"graph breaks: {ours.graph_breaks}, was {theirs.graph_breaks}"
         yield Topic.GRAPHS.change(text, worse=ours.graph_breaks > theirs.graph_breaks)
     if ours and theirs and ours.recompiles != theirs.recompiles:

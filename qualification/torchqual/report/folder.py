@@ -2,13 +2,15 @@
 
 import fcntl
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from torchqual._util.errors import ReportError
 from torchqual._util.files import write_text
 from torchqual._util.report_files import PAGE, RECORD
+from torchqual.report.measured import TRACES
 from torchqual.report.model import Report
 from torchqual.report.serialise import to_json
 from torchqual.report.verdict import assemble, new_run
@@ -50,18 +52,33 @@ class ReportFolder:
             if hidden.exists():
                 hidden.replace(shown)
 
-    def write(self, report: Report) -> None:
+    def write(self, report: Report, sources: Iterable[Path] = ()) -> None:
+        """`sources` are the folders in which to look for the traces that it names."""
         from torchqual.report.html import render
 
         (self.path / PAGE).unlink(missing_ok=True)  # so that an earlier page never sits beside this JSON
         for _, hidden in self._files():
             hidden.unlink(missing_ok=True)
         try:
+            self._keep_traces(report, sources)
             write_text(self.path / RECORD, to_json(report))
             write_text(self.path / PAGE, render(report))
         except BaseException:
             (self.path / RECORD).unlink(missing_ok=True)
             raise
+
+    def _keep_traces(self, report: Report, sources: Iterable[Path]) -> None:
+        profiles = [result.profile for result in report.results if result.profile]
+        names, folder = {side.trace for each in profiles for side in (each.eager, each.compiled)}, self.path / TRACES
+        for stale in folder.glob("*.json.gz"):
+            if stale.name not in names:
+                stale.unlink()
+        for file in (source / name for source in sources for name in names):
+            if file.is_file() and not file.is_symlink() and not (folder / file.name).exists():
+                folder.mkdir(exist_ok=True)
+                shutil.copy(file, folder)
+        with suppress(OSError):
+            folder.rmdir()  # only if it is empty
 
     def _files(self) -> list[tuple[Path, Path]]:
         return [(self.path / name, self.path / f".{name}.earlier") for name in (RECORD, PAGE)]

@@ -16,24 +16,25 @@ def write_job_summary(report: Report) -> None:
 
 
 def job_summary(report: Report) -> str:
+    report = text.presented(report)
     results = text.worst_first(report)
     rows = [text.COLUMNS, *map(text.row, results)]
     table = [f"| {' | '.join(map(_markdown, row))} |" for row in rows]
     table.insert(1, "|---|---|---|--:|--:|--:|--:|")
     notes = [f"{result.label}: {line}" for result in results for line in _explanations(result)]
-    bullets = [
-        f"- {_markdown(line)}" for line in (*notes, *text.caveat_lines(report), *report.reasons, *text.left_out(report))
-    ]
+    notes += [*text.caveat_lines(report), *text.cure_lines(report), *text.choice_lines(report)]
+    notes += [*text.slowdown_lines(report), *report.reasons, *text.difference_lines(report), *text.left_out(report)]
+    bullets = [f"- {_markdown(line)}" for line in notes]
     blocks = [[f"## torchqual: {text.overall(report)}"], list(map(_markdown, text.speaks_for(report))), table, bullets]
     return "".join("\n".join(block) + "\n\n" for block in blocks if block)
 
 
 def annotations(report: Report) -> list[str]:
     lines = [f"::error title=torchqual::{_data(reason)}" for reason in report.reasons]
-    for result in text.worst_first(report):
+    for result in text.worst_first(text.presented(report)):
         label = text.verdict_label(result)
         if result.verdict is Verdict.QUALIFIED:
-            level, message = "warning", "\n".join(map(str, result.caveats))
+            level, message = "warning", "\n".join(map(text.with_cure, result.caveats))
         else:
             harmless = result.verdict is Verdict.SKIPPED or is_excused(result)
             level, message = "notice" if harmless else "error", result.reason or label

@@ -12,6 +12,8 @@ from torchqual.findings import Basis, CheckId, Limit
 Count = Annotated[int, Meta(ge=0)]
 Base64 = Annotated[str, Meta(pattern="^[A-Za-z0-9+/=]*$")]
 Length = Annotated[int, Meta(ge=1)]
+TRACES = "qualification-traces"
+"""A folder beside the report."""
 
 
 class Part(Struct, kw_only=True, omit_defaults=True):
@@ -56,7 +58,7 @@ class KernelTime(Part):
 class SideProfile(Part):
     total_s: Annotated[float, Meta(description="Of all kernels, for one call.")]
     kernels: Annotated[list[KernelTime], Meta(description="Those that take longest.")]
-    trace: Annotated[str, Meta(pattern=r"^[\w-]+\.json\.gz$", description="A file in qualification-traces.")]
+    trace: Annotated[str, Meta(pattern=r"^[\w-]+\.json\.gz$", description=f"A file in {TRACES}.")]
 
 
 class Profile(Part):
@@ -294,6 +296,7 @@ class Measured(Part, kw_only=True):
     calls_made: Count | None = None
     repeats: Annotated[Count | None, Meta(description="Further calls, made to reach the steady state.")] = None
     precision: str | None = None
+    weight_bytes: Annotated[Count | None, Meta(description="The stand-in's, where it runs no package.")] = None
     evidence: Evidence | None = None
     build: Start | None = None
     outputs: Annotated[list[Output] | None, Meta(description="At most 200: those nearest their limits.")] = None

@@ -51,9 +51,14 @@ class Secrets:
         report.reasons = self.hide_in(report.reasons)
         for run in report.runs:
             run.options, run.command, run.problems = self.hide_in([run.options, run.command, run.problems])
+            run.environment.variables = self.hide_in(run.environment.variables)
         for result in report.results:
             texts = [result.reason, result.rerun, result.settings, result.notes]
             result.reason, result.rerun, result.settings, result.notes = self.hide_in(texts)
+            result.about = self.hide_in(result.about)
+            if found := result.slowdowns:  # a guard quotes the arguments that it tests
+                for slowdown in (*found.graph_breaks, *found.recompiles, *found.cuda_graphs):
+                    slowdown.reason = self.hide(slowdown.reason)
             result.caveats = [replace(caveat, text=self.hide(caveat.text)) for caveat in result.caveats]
             for check in result.checks:
                 check.messages = self.hide_in(check.messages)

@@ -1,20 +1,45 @@
 """Figures as words, and the summary rows that every view shares."""
 
 import math
+from collections.abc import Iterable, Mapping
 
-from torchqual.findings import Status
+from msgspec.structs import replace
+
+from torchqual.findings import Caveat, CaveatKind, Status
 from torchqual.findings.ids import ACCURACY_CHECKS
-from torchqual.report.measured import MetricLimit, WrongKernel
-from torchqual.report.model import Report, Result, Verdict
+from torchqual.report.answers.cures import cure_of
+from torchqual.report.answers.variants import Pace, models_of, pace_of
+from torchqual.report.measured import Latency, MetricLimit, Slowdown, WrongKernel
+from torchqual.report.model import Report, Result, Run, Verdict
 from torchqual.report.verdict import is_excused
 
 NONE = "–"
 COLUMNS = ("model", "variant", "verdict", "margin", "speed-up", "cold start", "warm start")
+SLOWDOWNS = ("graph break", "recompile", "CUDA graphs refused")
 ORDER = {"failed": 0, "incomplete": 1, "known failure": 2, "qualified": 3, "skipped": 4}
 
 
 def number(value: float | None) -> str:
     return NONE if value is None else "∞" if abs(value) > 1e307 else f"{value:.3g}"
+
+
+def share(value: float | None) -> str:
+    if value is None or value > 1e300:
+        return number(value)
+    return f"{value:,.0%}" if value >= 0.1 else f"{100 * value:.2g}%" if value >= 1e-5 or not value else f"{value:.1e}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def when(run: Run) -> str:
+    return run.started.replace("T", " ").replace("+00:00", " UTC")
 
 
 def metric_number(value: float) -> str:
@@ -42,6 +67,8 @@ def duration(seconds: float | None) -> str:
 
 
 def size(count: int) -> str:
+    if count >= 2**30:
+        return f"{count / 2**30:,.2f} GiB"
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
@@ -50,6 +77,46 @@ def margin(left: float | None) -> str:
     if left is None or left >= 0:
         return NONE if left is None else f"{left:.0%}"
     return "over" if left < -1e6 else f"{1 - left:,.{2 if left > -9 else 0}f}× limit"
+
+
+def speedup(latency: Latency | None) -> str:
+    if latency is None:
+        return NONE
+    pace = pace_of(latency)
+    return f"{latency.speedup:.2f}×" + ("" if pace is Pace.FASTER else f" ({pace})")
+
+
+def model_names(results: list[Result]) -> dict[str, str]:
+    """By class. Those that share a name also get their file."""
+    classes: dict[str, set[str]] = {}
+    for result in results:
+        classes.setdefault(result.model, set()).add(result.class_id)
+    return {
+        each: f"{name} ({each.removesuffix(f'::{name}')})" if len(namesakes) > 1 else name
+        for name, namesakes in classes.items()
+        for each in namesakes
+    }
+
+
+def renamed(result: Result, names: Mapping[str, str]) -> Result:
+    return replace(result, model=names[result.class_id])
+
+
+def presented(report: Report) -> Report:
+    """As every view shows it: with distinct names, and with a caveat that older reports lack."""
+    names = model_names(report.results)
+    results = [renamed(result, names) for result in report.results]
+    for result in results:
+        known = any(caveat.kind is CaveatKind.CHECK_DESELECTED for caveat in result.caveats)
+        if not known and (left := _accuracy_left_out(result)):
+            result.caveats = [*result.caveats, Caveat(CaveatKind.CHECK_DESELECTED, f"left out: {', '.join(left)}")]
+    return replace(report, results=results)
+
+
+def _accuracy_left_out(result: Result) -> list[str]:
+    checks = result.checks if result.verdict is Verdict.QUALIFIED else []
+    held = (Status.HELD, Status.NOT_MEASURED)
+    return [check.name for check in checks if check.name in ACCURACY_CHECKS and check.status not in held]
 
 
 def shown_margin(result: Result) -> float | None:
@@ -81,18 +148,76 @@ def caveat_lines(report: Report) -> list[str]:
     return [f"caveat {result.label}: {caveat}" for result in passed for caveat in result.caveats]
 
 
+def with_cure(caveat: Caveat) -> str:
+    cure = cure_of(caveat.kind)
+    return f"{caveat}. Cure: {cure}" if cure else str(caveat)
+
+
+def caveats_by_kind(report: Report) -> dict[str, list[tuple[Result, Caveat]]]:
+    """Of the variants that passed."""
+    kinds: dict[str, list[tuple[Result, Caveat]]] = {}
+    for result in report.results:
+        for caveat in result.caveats if result.verdict is Verdict.QUALIFIED else ():
+            kinds.setdefault(caveat.kind, []).append((result, caveat))
+    return kinds
+
+
+def cure_lines(report: Report) -> list[str]:
+    """Also for a caveat that --qualify-strict has refused."""
+    refused = [each.kind for result in report.results for each in result.caveats if str(each) in (result.reason or "")]
+    kinds = dict.fromkeys([*caveats_by_kind(report), *refused])
+    return [f"cure for {kind}: {cure}" for kind in kinds if (cure := cure_of(kind))]
+
+
+def pace_lines(report: Report) -> list[str]:
+    passed = [result for result in report.results if result.verdict is Verdict.QUALIFIED]
+    titles = {Pace.SLOWER: "Slower than eager", Pace.NO_FASTER: "No faster than eager, within the timing noise"}
+    named = {
+        title: listed(result.label for result in passed if result.latency and pace_of(result.latency) is pace)
+        for pace, title in titles.items()
+    }
+    return [f"{title}: {labels}" for title, labels in named.items() if labels]
+
+
+def choice_lines(report: Report) -> list[str]:
+    rows = [row for model in models_of(report) for row in model.rows]
+    beaten = listed(f"{row.result.label} by {row.beaten_by.variant}" for row in rows if row.beaten_by)
+    return [*pace_lines(report), *([f"Beaten by another variant: {beaten}"] if beaten else [])]
+
+
+def place(slowdown: Slowdown) -> str:
+    return f"{slowdown.file}:{slowdown.line}" if slowdown.file else ""
+
+
+def slowdown_lines(report: Report) -> list[str]:
+    """Each variant's first of each sort, up to ten lines. The page has them all."""
+    lines = []
+    for result in report.results:
+        found = result.slowdowns
+        sorts = zip(SLOWDOWNS, (found.graph_breaks, found.recompiles, found.cuda_graphs), strict=True) if found else ()
+        for noun, (first, *others) in ((noun, each) for noun, each in sorts if each):
+            where, more = f" at {place(first)}" if first.file else "", f" (and {len(others)} more)" if others else ""
+            lines.append(f"{noun} in {result.label}{where}: {first.reason[:160]}{more}")
+    return lines[:10] + ([f"{len(lines) - 10} more such lines are in the report"] if lines[10:] else [])
+
+
+def difference_lines(report: Report) -> list[str]:
+    found = dict.fromkeys(each for run in report.runs for each in run.differences or ())
+    return [f"Differs from the baseline's environment: {'; '.join(found)}"] if found else []
+
+
 def overall(report: Report) -> str:
-    weaker = report.verdict is Verdict.QUALIFIED and caveat_lines(report)
-    return "qualified, with caveats" if weaker else report.verdict.value
+    if report.verdict is not Verdict.QUALIFIED:
+        return report.verdict.value
+    if any(map(_accuracy_left_out, report.results)):
+        return "qualified on the selected checks only"
+    return "qualified, with caveats" if caveat_lines(report) else "qualified"
 
 
 def headline(report: Report) -> str:
     if report.verdict is not Verdict.QUALIFIED:
         return "✗ Failed: do not ship" if report.verdict is Verdict.FAILED else "? Incomplete: not proved"
-    checks = [check for result in report.results if result.verdict is Verdict.QUALIFIED for check in result.checks]
-    if any(
-        check.name in ACCURACY_CHECKS and check.status not in (Status.HELD, Status.NOT_MEASURED) for check in checks
-    ):
+    if any(map(_accuracy_left_out, report.results)):
         return "✓ Qualified on the selected checks only"
     words = "✓ Qualified, with caveats" if caveat_lines(report) else "✓ Qualified: may ship"
     return words + (", but for the known failures" if any(map(is_excused, report.results)) else "")
@@ -109,7 +234,7 @@ def row(result: Result) -> list[str]:
         result.variant,
         verdict_label(result) + weakened(result),
         margin(shown_margin(result)),
-        f"{latency.speedup:.2f}×" if latency else NONE,
+        speedup(latency),
         duration(startup.cold_s if startup else None),
         duration(startup.warm_s if startup else None),
     ]

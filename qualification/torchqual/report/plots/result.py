@@ -1,35 +1,17 @@
-"""A result's pictures, as data URIs. Series differ by line style or label as well as by colour."""
+"""The pictures of one variant."""
 
 import base64
 import io
-from collections.abc import Callable
-from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.image import imread, imsave
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from torchqual.report.measured import Image, Latency, Picture, Series, Steps
+from torchqual.report.measured import Image, KernelError, Latency, Picture, Series, Steps, Ties
+from torchqual.report.plots.style import COMPILED, EAGER, INK, LINES, WRONG, chart, clipped, uri
 
-# The ink is swapped by a style sheet inside each SVG, which follows the reader's colour scheme.
-INK, DARK_INK, COMPILED, EAGER = "#1f2429", "#d9dee4", "#2f81d8", "#c9700a"
-STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "torchqual",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.formatter.limits": (-3, 4),
-    "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
-}
-LINES: Any = {
-    "compiled": {"color": COMPILED, "linewidth": 1.8},
-    "eager": {"color": EAGER, "linestyle": "--", "linewidth": 1.5},
-}
+HIGHEST_SHARE = 2.0
 HEAT = "inferno"
 
 
@@ -37,13 +19,13 @@ def heat_map(image: Image) -> str:
     levels = imread(io.BytesIO(base64.b64decode(image.error)))
     buffer = io.BytesIO()
     imsave(buffer, levels, cmap=HEAT, vmin=0, vmax=1, format="jpeg", pil_kwargs={"quality": 85, "subsampling": 0})
-    return _uri("image/jpeg", buffer.getvalue())
+    return uri("image/jpeg", buffer.getvalue())
 
 
 def heat_scale() -> str:
     buffer = io.BytesIO()
     imsave(buffer, np.linspace(0, 1, 128)[None], cmap=HEAT, format="png")
-    return _uri("image/png", buffer.getvalue())
+    return uri("image/png", buffer.getvalue())
 
 
 def series(data: Series, worst: tuple[int, ...]) -> str:
@@ -51,12 +33,12 @@ def series(data: Series, worst: tuple[int, ...]) -> str:
 
     def draw(axes: Axes) -> None:
         for side, values, marker in (("compiled", data.compiled, "o"), ("eager", data.eager, "x")):
-            axes.plot(index, _clipped(values), label=side, marker=marker if len(index) < 33 else None, **LINES[side])
+            axes.plot(index, clipped(values), label=side, marker=marker if len(index) < 33 else None, **LINES[side])
         axes.axvline(worst[-1] if worst else 0, color=INK, linewidth=0.8, linestyle=":", label="worst")
         axes.set(xlabel="index on the last axis", ylabel="value")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
-    return _chart(draw)
+    return chart(draw)
 
 
 def distribution(picture: Picture) -> str | None:
@@ -84,7 +66,7 @@ def distribution(picture: Picture) -> str | None:
         )
         axes.minorticks_off()
 
-    return _chart(draw)
+    return chart(draw)
 
 
 def steps(data: Steps, against: str) -> str:
@@ -93,7 +75,7 @@ def steps(data: Steps, against: str) -> str:
             if values:
                 axes.plot(
                     data.index,
-                    _clipped(values),
+                    clipped(values),
                     label=side,
                     marker=marker if len(values) < 33 else None,
                     **LINES[side],
@@ -102,7 +84,7 @@ def steps(data: Steps, against: str) -> str:
         axes.set_xlabel(data.label, parse_math=False)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
 
-    return _chart(draw)
+    return chart(draw)
 
 
 def latency(record: Latency) -> str:
@@ -116,29 +98,45 @@ def latency(record: Latency) -> str:
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
-    return _chart(draw)
+    return chart(draw)
 
 
-def _clipped(values: list[float]) -> Any:
-    return np.clip(values, -1e300, 1e300)
+def depth(errors: list[KernelError]) -> str:
+    groups = {
+        ("forward", "o", COMPILED): [each for each in errors if each.used <= 1 and not each.backward],
+        ("backward", "s", EAGER): [each for each in errors if each.used <= 1 and each.backward],
+        ("wrong", "X", WRONG): [each for each in errors if each.used > 1],
+    }
+
+    def draw(axes: Axes) -> None:
+        for (label, marker, colour), members in groups.items():
+            if members:
+                places, shares = (
+                    [each.position for each in members],
+                    [min(each.used, HIGHEST_SHARE) for each in members],
+                )
+                size = 7 if colour == WRONG else 4 if len(errors) < 60 else 2
+                axes.vlines(places, 0, shares, color=colour, linewidth=0.6)
+                axes.plot(places, shares, marker, color=colour, markersize=size, label=label, clip_on=False)
+        axes.axhline(1, color=INK, linewidth=0.8, linestyle=":", label="limit")
+        axes.set(xlabel="kernel, in the order in which they run", ylabel="limit used", ylim=(0, None))
+        axes.set_xlim(0.5, errors[-1].position + 0.5)
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+    return chart(draw)
 
 
-def _chart(draw: Callable[[Axes], None]) -> str:
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(4.2, 2.5))
-        axes = figure.add_axes((0.16, 0.19, 0.77, 0.68))
-        draw(axes)
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
-        buffer = io.StringIO()
-        figure.savefig(
-            buffer, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
-    svg = " ".join(buffer.getvalue()[buffer.getvalue().index("<svg") :].split()).replace(INK, "currentColor")
-    scheme = (
-        f"<style>svg{{color:{INK}}}@media screen and (prefers-color-scheme:dark){{svg{{color:{DARK_INK}}}}}</style>"
-    )
-    return _uri("image/svg+xml", svg.replace("<defs>", f"{scheme}<defs>", 1).encode())
+def ties(record: Ties) -> str | None:
+    counts = [sum(sum(site.shares[tenth : tenth + 1]) for site in record.sites) for tenth in range(10)]
+    if not any(counts):
+        return None
 
+    def draw(axes: Axes) -> None:
+        axes.bar(np.arange(10) / 10 + 0.05, counts, 0.09, color=COMPILED)
+        axes.axvline(1, color=INK, linewidth=0.8, linestyle=":", label="widest gap that is a tie")
+        axes.set(xlabel="gap between the scores, of that allowed", ylabel="ties admitted", xlim=(0, 1.05))
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
-def _uri(kind: str, data: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+    return chart(draw)
