@@ -3,17 +3,16 @@
 import copy
 import json
 import lzma
-import shutil
 from xml.etree import ElementTree
 
 import pytest
 from jsonschema import validate
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
-from playwright.sync_api import sync_playwright
 from projects import qualify, write
 
 from torchqual.findings import Status
+from torchqual.report.answers.cures import cure_of
 from torchqual.report.html import render
 from torchqual.report.model import Verdict
 from torchqual.report.serialise import read_report, schema, to_json
@@ -54,14 +53,6 @@ def ran(tmp_path_factory):
     return qualify(folder, "-k", untimed, "--junitxml=junit.xml", env=github)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
 @pytest.fixture
 def page(browser, ran):
     page, requested = browser.new_page(viewport={"width": 1280, "height": 720}, offline=True), []
@@ -89,7 +80,8 @@ def test_every_picture_loads_and_the_worst_place_is_marked(page):
 
 
 def test_the_keyboard_reaches_and_folds_a_result(page):
-    page.keyboard.press("Tab")
+    while page.evaluate("document.activeElement.tagName") != "A":
+        page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     page.wait_for_url("**#result-1", timeout=10_000)
     page.keyboard.press("Tab")
@@ -114,7 +106,7 @@ def test_a_phone_needs_no_sideways_scrolling(page):
 
 
 def test_names_stay_text_in_the_page(page):
-    assert page.locator("h2").first.text_content() == f"<b>Model</b> · {MARKUP}"
+    assert page.locator("#result-1 h2").text_content() == f"<b>Model</b> · {MARKUP}"
     assert page.locator("b, img[onerror]").count() == 0
 
 
@@ -149,6 +141,7 @@ def test_a_weaker_pass_says_so_in_every_view(ran, page):
     summary = MarkdownIt().render((ran.folder.parent / "summary.md").read_text())
     for view in (ran.output, page.inner_text("#result-2"), summary, " ".join(each.get("value") for each in junit)):
         assert all(word in view for word in words)
+        assert all(cure_of(word).replace("`", "") in view.replace("`", "") for word in words)
     report = replace(ran.report, verdict=Verdict.QUALIFIED, results=[result])
     assert all(word in render(report).partition("</header>")[0] for word in words)
     headlines = [headline(report), headline(replace(report, results=[replace(result, caveats=[])]))]
@@ -169,7 +162,7 @@ def test_pictures_give_way_to_the_size_limit(ran):
     report = copy.deepcopy(ran.report)
     result = ran.result(MARKUP)
     result.picture.image.eager += "A" * 400_000
-    report.results = [result] * 16
+    report.results = [replace(result) for _ in range(16)]
     page = render(report)
     assert 4e6 < len(page.encode()) <= 5e6
     assert "Pictures are left out" in page

@@ -40,7 +40,7 @@ def profile_side(name: str, side: Side, calls: list[Arguments], folder: Path) ->
         if not on_gpu or (event.device_type == DeviceType.CUDA and not event.is_user_annotation):
             spent[event.name] += event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total
             launches[event.name] += 1
-    count = len(prepared)
+    count = launches[OUTSIDE] = len(prepared)
     return SideProfile(
         total_s=spent.total() / 1e6 / count,
         kernels=[

@@ -140,7 +140,7 @@ def _version(run: Run) -> list[int]:
 
 def _named(group: list[tuple[Run, Result]]) -> list[Point]:
     """By what varies among them: the commit, torch's version, or else their number."""
-    commits = [(run.environment.commit or "no commit")[:9] for run, _ in group]
+    commits = [(run.environment.commit or "no commit")[:10] for run, _ in group]
     versions = [f"torch {run.environment.torch}" for run, _ in group]
     varying = [each for each in (commits, versions) if len(set(each)) > 1]
     names = [", ".join(each[at] for each in varying) for at in range(len(group))]

@@ -73,8 +73,7 @@ def render(report: Report) -> str:
 def render_history(tracks: list[history.Track]) -> str:
     from torchqual.report.plots.history import over_runs
 
-    charts = {"Margin": [history.MARGIN], "Latency": [history.LATENCY], "Start": [history.COLD, history.WARM]}
-    drawn = [{name: over_runs(track, *charts[name]) for name in charts} for track in tracks[: 2 * MOST_DRAWN]]
+    drawn = [{each.name: over_runs(track, each) for each in history.FIGURES} for track in tracks[: 2 * MOST_DRAWN]]
     return _templates().get_template("history.html").render(tracks=tracks, drawn=drawn, figures=history.FIGURES)
 
 

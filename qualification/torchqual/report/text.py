@@ -26,7 +26,9 @@ def number(value: float | None) -> str:
 def share(value: float | None) -> str:
     if value is None or value > 1e300:
         return number(value)
-    return f"{value:,.0%}" if value >= 0.1 else f"{100 * value:.2g}%" if value >= 1e-5 or not value else f"{value:.1e}"
+    if 0 < value < 1e-7:
+        return "<0.00001%"
+    return f"{value:,.{max(-1 - math.floor(math.log10(value)), 0) if value > 0 else 0}%}"
 
 
 def counted(count: int, noun: str) -> str:

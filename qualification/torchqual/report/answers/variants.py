@@ -7,7 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from torchqual.report.measured import Latency, MetricValue, loss_of
+from torchqual.report.measured import Latency, MetricValue, Timing, loss_of
 from torchqual.report.model import Report, Result, Verdict
 
 # Differences below these shares are taken for noise. A start is timed once, beside other builds.
@@ -55,6 +55,12 @@ class Row:
         return loss_of(result.compared) if is_older else result.loss
 
     @property
+    def time_share(self) -> float | None:
+        """Of eager's beside it. Variants are timed in different processes, and a machine's speed drifts."""
+        latency = self.result.latency
+        return 1 / latency.speedup if latency and latency.speedup else None
+
+    @property
     def size(self) -> int | None:
         """What has to be shipped: the packages, or else the weights."""
         packages = self.result.provenance.packages if self.result.provenance else []
@@ -69,7 +75,9 @@ class Row:
             costs["size"] = Cost.around(self.size, SIZE_NOISE)
         if result.latency:
             timing = result.latency.compiled
-            costs["latency"] = Cost.around(timing.median_s, LATENCY_NOISE, timing.iqr_s)
+            # As wide as the notch of a box plot: two medians differ if their notches are apart.
+            spread = 3.16 * timing.iqr_s / math.sqrt(len(timing.samples_s)) / (result.latency.eager.median_s or 1)
+            costs["latency"] = Cost.around(self.time_share or 0, LATENCY_NOISE, spread)
             costs["memory"] = Cost.around(timing.peak_bytes, SIZE_NOISE)
         if result.startup:
             costs["cold"] = Cost.around(result.startup.cold_s, START_NOISE, START_NOISE_S)
@@ -108,10 +116,10 @@ class Model:
         return self.rows[0].result
 
     @property
-    def timed(self) -> Latency | None:
-        """Eager is timed beside each variant. This is the middle one of those times."""
-        timed = sorted(filter(None, (row.result.latency for row in self.rows)), key=lambda each: each.eager.median_s)
-        return timed[len(timed) // 2] if timed else None
+    def eager(self) -> list[Timing]:
+        """Beside each variant, the quickest first."""
+        timed = filter(None, (row.result.latency for row in self.rows))
+        return sorted((latency.eager for latency in timed), key=lambda timing: timing.median_s)
 
 
 def models_of(report: Report) -> Iterator[Model]:
