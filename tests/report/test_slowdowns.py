@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import linecache
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ def runs(tmp_path_factory):
 
 def marks(slowdowns):
     """The comments on the lines that they name."""
-    return [open(each.file).read().splitlines()[each.line - 1].partition("# ")[2] for each in slowdowns]
+    return [linecache.getline(each.file, each.line).partition("# ")[2].strip() for each in slowdowns]
 
 
 def test_each_break_and_recompile_has_its_reason_and_the_users_line(runs):
@@ -79,7 +80,7 @@ def test_a_whole_graph_has_none(runs):
 
 def test_they_survive_a_cache_hit(runs):
     first, cached = (ran.result("slow") for ran in runs)
-    assert (first.build.graph_hit, cached.build.graph_miss) == (0, 0)
+    assert first.build.graph_miss > cached.build.graph_miss == 0
     assert cached.build.graph_hit > 0
     assert cached.slowdowns == first.slowdowns
 

@@ -87,7 +87,7 @@ def watch_cuda_graph_refusals(heard: Heard) -> Iterator[None]:
 
     def refused(text: str) -> None:
         reason = _SKIPPING.sub("", text).partition("Found from")[0].strip().partition("\n")[0].rstrip(". ")
-        heard(Event(reason, *_users_frame(_frames_in(text))))
+        heard(Event(reason.removeprefix("['").removesuffix("']"), *_users_frame(_frames_in(text))))
 
     @functools.wraps(finish)
     def post_compile(graph: Any, *args: Any, **kwargs: Any) -> None:

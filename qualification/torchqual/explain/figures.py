@@ -59,9 +59,9 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
     )
 
 
-def _bytes(weights: Iterable[Tensor]) -> int:
+def _bytes(weights: Iterable[object]) -> int:
     """A quantised weight counts as what it holds, and a tied one once."""
-    distinct = {id(weight): weight for weight in weights}.values()
+    distinct = {id(weight): weight for weight in weights if isinstance(weight, Tensor)}.values()
     return sum(
         _bytes(inner.values()) if (inner := inner_tensors(weight)) else weight.numel() * weight.element_size()
         for weight in distinct

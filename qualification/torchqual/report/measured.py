@@ -336,4 +336,5 @@ def loss_of(outputs: Iterable[Output]) -> float | None:
             differing = [limit.measured for limit in output.limits if limit.basis is Basis.EXACT]
             errors[key] += count * (differing[0] if differing else output.mean)
             sizes[key] += count * (1 if differing else output.rms)
-    return max((errors[key] / size for key, size in sizes.items() if size), default=None)
+    shares = (errors[key] / size for key, size in sizes.items() if size)
+    return max((math.inf if math.isnan(share) else share for share in shares), default=None)

@@ -16,7 +16,7 @@ CURES = {
     "kernels_not_judged": "Remove the cause that it names, or add `bounds` that are tight enough for your task.",
     "barely_compiled": "Remove the graph breaks that the report lists, or compile more of the model.",
     "other_backend": "Use Inductor, as `inductor()` does, unless this back end is the one that ships.",
-    "recompiles": "Stop the value from changing that the report's list of recompiles names, or make it a tensor.",
+    "recompiles": "The report names the value that changes; keep it fixed, or make it a tensor.",
     "state_dict_changed": "Use `inductor()` or `model.compile()`, which keep the keys.",
     "lossy_unchanged": "Make the step's filter match the layers that it is meant for.",
     "unchecked_package": "Build it with `aoti()`, which records the inputs that it accepts.",
