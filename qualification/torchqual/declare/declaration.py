@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from types import UnionType
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ import torch
 
 from torchqual._util.errors import DeclarationError
 from torchqual.comparison import Bounds
+from torchqual.comparison.metrics import Metric, checked_metrics
 from torchqual.declare.space import Sweep
 from torchqual.declare.target import entry
 from torchqual.declare.variant import Example, Variant
@@ -20,6 +21,7 @@ CARRIERS = (Phase.FOLDER.value, Phase.ARTIFACTS.value)
 _MEMBER_TYPES: dict[str, type | UnionType] = {
     "variants": Mapping,
     "bounds": Bounds,
+    "metrics": Metric,
     "target": str | tuple,
     "replay": bool,
     "gradients": bool,
@@ -36,6 +38,7 @@ class Declaration:
 
     variants: Mapping[str, Callable[[Any, Example], Any]] | None = None
     bounds: Bounds | None = None
+    metrics: Sequence[Metric] = ()
     target: str | tuple[str, ...] = "forward"
     replay: bool = False
     gradients: bool = False
@@ -88,6 +91,7 @@ def check_declaration(declared: type[Declaration], name: str) -> Variant:
     ):
         if not valid:
             raise DeclarationError(f"`{member}` is {getattr(declared, member)!r}; give {wanted}")
+    checked_metrics(declared.metrics or ())
     build = {str(key): value for key, value in declared.variants.items()}[name]
     form = "give a recipe such as inductor(), or a function (model, example) that returns the compiled model"
     if not callable(build):
@@ -122,5 +126,6 @@ def misspelt_members(declared: type[Declaration]) -> Iterator[tuple[str, str]]:
                 continue
             for member in difflib.get_close_matches(name.lower(), _MEMBER_TYPES, cutoff=0.8):
                 # A constant such as BOUNDS may be meant for the variants beside it.
-                if vars(owner).get(member) is None and isinstance(value, _MEMBER_TYPES[member]) and not name.isupper():
+                sample = value[0] if member == "metrics" and isinstance(value, list | tuple) and value else value
+                if vars(owner).get(member) is None and isinstance(sample, _MEMBER_TYPES[member]) and not name.isupper():
                     yield name, member

@@ -15,6 +15,7 @@ import torch
 from torchqual._util import tree
 from torchqual._util.errors import DeclarationError
 from torchqual.comparison import Bounds
+from torchqual.comparison.metrics import Budget, split_budget
 from torchqual.declare.target import Call, as_model, intercept, locate, never_called, targets_of
 
 
@@ -120,11 +121,13 @@ class Lossy:
     """A step that gives up accuracy on purpose, `model -> model`, and how far it may move the eager outputs."""
 
     step: Callable[[Any], Any]
-    budget: Bounds
+    budget: Budget
+    """Bounds, a metric, or a list of these."""
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.budget, Bounds) and (self.budget.limits or self.budget.mismatches)):
-            raise DeclarationError("a lossy step needs a budget, such as Bounds(relative_rms=0.05)")
+        split_budget(self.budget)
+        if isinstance(self.budget, list):
+            object.__setattr__(self, "budget", tuple(self.budget))
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Prober:
         if not (lossy := self.setup.variant.lossy):
             return []
         judgement, subject = Judgement(), self.setup.subject
-        judgement.run(lossy_budget, Stepped(stepped, exact, lossy.budget, subject.device))
+        judgement.run(lossy_budget, Stepped(stepped, exact, lossy.budget, subject.device, all_inputs=False))
         # The budget is for what the declared route returns, on inputs such as production brings.
         budgeted = not degenerate and not (subject.piped and self.route.direct)
         findings = [each for each in judgement.findings if each.kind is not Kind.NON_FINITE_IN_BOTH]
