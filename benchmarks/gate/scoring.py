@@ -109,7 +109,7 @@ def score(subject: Subject, variant: Variant, *, faults: bool = True) -> Score:
             (getattr(one, part)[path], getattr(other, part)[path])
             for one, other in zip(reference.eager.calls, golden.calls, strict=True)
         ]
-        noise = torch.stack([(eager.double() - truth).square().mean() for eager, truth in pairs]).mean().sqrt()
+        noise = torch.stack([(eager.double() - truth.double()).square().mean() for eager, truth in pairs]).mean().sqrt()
         wrong_choices = getattr(subject.declared(), "wrong_choices", None)
         ours = getattr(first, part)[path]
         for name, faulty in (
