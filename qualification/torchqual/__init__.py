@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from torchqual.declare.variant import Example, Hardware, Lossy, Variant, capture
     from torchqual.gate.startup import startup_gate
     from torchqual.plugin.qualification import Qualification
+    from torchqual.recipes.cast import cast
     from torchqual.recipes.fp8 import fp8, quantize_fp8
     from torchqual.recipes.inductor import inductor
+    from torchqual.recipes.onnx.model import OnnxModel
+    from torchqual.recipes.onnx.recipe import onnx
     from torchqual.recipes.packages.aoti import TUNED, aoti, package
     from torchqual.recipes.packages.bucket_shapes import Bucket, orientations
     from torchqual.recipes.packages.buckets import buckets
@@ -53,6 +56,7 @@ _HOMES = {
     "WarmUpError": "_util.errors",
     "Hardware": "declare.variant",
     "Lossy": "declare.variant",
+    "OnnxModel": "recipes.onnx.model",
     "Package": "recipes.packages.handle",
     "Qualification": "plugin.qualification",
     "TUNED": "recipes.packages.aoti",
@@ -61,9 +65,11 @@ _HOMES = {
     "aoti": "recipes.packages.aoti",
     "buckets": "recipes.packages.buckets",
     "capture": "declare.variant",
+    "cast": "recipes.cast",
     "compare": "comparison",
     "fp8": "recipes.fp8",
     "inductor": "recipes.inductor",
+    "onnx": "recipes.onnx.recipe",
     "orientations": "recipes.packages.bucket_shapes",
     "package": "recipes.packages.aoti",
     "quantize_fp8": "recipes.fp8",
@@ -87,6 +93,7 @@ __all__ = [
     "GateError",
     "Hardware",
     "Lossy",
+    "OnnxModel",
     "Package",
     "PackageError",
     "Qualification",
@@ -99,9 +106,11 @@ __all__ = [
     "aoti",
     "buckets",
     "capture",
+    "cast",
     "compare",
     "fp8",
     "inductor",
+    "onnx",
     "orientations",
     "package",
     "quantize_fp8",

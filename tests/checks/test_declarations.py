@@ -119,7 +119,7 @@ COUNT = itertools.count()
     [
         (declare(inputs=list), "gave no inputs"),
         (declare(inputs=lambda: torch.ones(3, 16)), "`inputs` gave a Tensor; give a list"),
-        (declare(inputs=lambda: [[torch.ones(16)]]), "input 1 is a list"),
+        (declare(inputs=lambda: [["a cat", "a dog"]]), "input 1 is a list"),
         (declare(inputs=lambda: itertools.repeat(torch.ones(16))), "more than 10000 calls"),
         (declare(inputs=lambda: [torch.ones(16) * next(COUNT)]), "`inputs` gave different inputs"),
         (declare(differing_weights), r"`model` gave different weights on two calls \(bias"),

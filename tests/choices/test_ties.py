@@ -9,7 +9,7 @@ from trials import caveats, declare, judged, kinds, planted, trial
 
 from torchqual import Sweep, aoti, inductor
 from torchqual.judge import Judgement
-from torchqual.trial.sweep import Sweeping, sweep
+from torchqual.trial.sweeps.sweep import Sweeping, sweep
 
 CHOICES = {
     "argmax": lambda y: y.argmax(-1),

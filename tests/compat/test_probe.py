@@ -18,7 +18,7 @@ from torchqual._compat.probe import NEEDS, Feature, Need
 
 pytestmark = pytest.mark.internals
 PACKAGE = Path(torchqual.__file__).parent
-COMPAT = sorted((PACKAGE / "_compat").glob("*.py"))
+COMPAT = sorted((PACKAGE / "_compat").rglob("*.py"))
 
 
 def test_the_installed_torch_lacks_nothing():
@@ -59,7 +59,8 @@ def torch_names(tree):
 def private_attributes(tree):
     """Those of objects, which the code of _compat has from torch unless they are its own."""
     attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-    return {node.attr for node in attributes if is_private(node.attr) and ast.unparse(node.value) != "self"}
+    found = {node.attr for node in attributes if is_private(node.attr) and ast.unparse(node.value) != "self"}
+    return found - {"_handle"}  # which ctypes documents
 
 
 @pytest.mark.parametrize("file", COMPAT, ids=lambda file: file.name)

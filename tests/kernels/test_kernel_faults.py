@@ -15,7 +15,7 @@ from kernel_toys import (
     spoilt,
     transformer,
 )
-from trials import caveats, first, kinds, swept, trial
+from trials import caveats, declare, first, kinds, swept, trial
 
 from fixtures.kernel_faults import FAULTS
 from torchqual import Sweep, aoti, inductor, regions
@@ -136,3 +136,9 @@ def test_a_fault_inside_a_package_is_put_on_its_module():
     found = trial(transformer(), spoilt(scaled(), recipe=aoti))
     assert kinds(found.judgement) == ONLY_A_KERNEL
     assert figures(found).wrong[0].modules == ["blocks.1.down"]
+
+
+def test_an_fp32_activation_far_below_zero_is_no_false_alarm():
+    """There 1 + erf cancels, and what is left of the kernel's polynomial has one sign."""
+    declared = declare(torch.nn.GELU, lambda: [torch.randn(256, 256) * 0.3 - 3], kernels=True)
+    assert_all_judged(trial(declared, inductor()))

@@ -56,6 +56,7 @@ def test_check_tells_the_shipped_package_from_a_stale_one(tmp_path):
         (["models", "--input", "2x4"], "is not MODULE:FACTORY"),
         (["models:build"], "give the inputs"),
         (["models:build", "--input", "2x"], "give [NAME=]SHAPE"),
+        (["models:build", "--input", "9..3x4"], "LEAST..GREATEST"),
         (["models:build", "--input", "99999x99999x99999"], "more than"),
         (["models:build", "--input", "a=2", "--input", "2"], "a name of its own"),
         (["models:build", "--inputs", "none.pt"], "none.pt does not exist"),

@@ -64,9 +64,6 @@ def test_skipped_deselected_and_renamed_checks(tmp_path):
         """
 import pytest
 
-@pytest.fixture(autouse=True, params=["a", "b"])
-def twice(request): pass
-
 def pytest_collection_modifyitems(items):
     for item in items:
         if "skipped" in item.name and "test_error" in item.name:

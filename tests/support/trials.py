@@ -9,7 +9,7 @@ from torchqual.declare.subject import Subject
 from torchqual.judge import Judgement
 from torchqual.record.reference import record_reference
 from torchqual.trial.setup import Setup
-from torchqual.trial.sweep import Sweeping, sweep
+from torchqual.trial.sweeps.sweep import Sweeping, sweep
 from torchqual.trial.trial import run_trial
 
 CPU = torch.device("cpu")

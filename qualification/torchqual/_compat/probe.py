@@ -204,6 +204,11 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
             "DonatedBuffer AssertScalar DynamicScalar DynamicSelectStorageOffset Buffer.get_defining_op",
         ),
         Need("torch._inductor.output_code", "CompiledFxGraph.post_compile", ("self.source_code",)),
+        Need(
+            "torch._inductor.ir", "ComputedBuffer ConstantBuffer ExternKernelAlloc IRNode Layout Loops TemplateBuffer"
+        ),
+        Need("torch._inductor.config", "freezing aot_inductor.allow_stack_allocation"),
+        Need("torch._inductor.virtualized", "V.graph"),
         Need("torch._inductor.scheduler", "Scheduler.enter_context Scheduler.free_buffers"),
         Need("torch._inductor.scheduler", words=("self.completed_operations", "self.current_node", "self.name_to_buf")),
         Need("torch._inductor.utils", "clone_preserve_strides"),

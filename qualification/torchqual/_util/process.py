@@ -11,6 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+HOST = "torchqual-host"
+"""The name of the plugin that makes a child's pytest session run one phase. There our own plugin only collects."""
+
 
 @dataclass(frozen=True)
 class Fault:

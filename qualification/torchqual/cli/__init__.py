@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="[NAME=]SHAPE[:DTYPE[:HIGH]]",
-        help="a random argument, such as 1x3x224x224, or 1x64:int64:1000 for integers below 1000",
+        help="a random argument, such as 1x3x224x224, or 1x8..64:int64:1000 for 8 to 64 integers below 1000",
     )
     add("--inputs", action="append", default=[], metavar="FILE", help="saved calls: .pt, .safetensors, .npy or .npz")
     add(
@@ -90,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--package", action="append", default=[], metavar="PT2", help="an existing package to qualify")
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="cast the model and its floating-point inputs")
+    add("--cast", choices=("float16", "bfloat16"), help="qualify each recipe in this dtype against the model as it is")
     add("--target", default="forward", help="the method or submodule to compile (default: forward)")
     add("--write", metavar="FILE", type=Path, help="also keep the matching test file, such as test_model.py")
 

@@ -31,6 +31,8 @@ class Rounding:
     least: float
     gain: float
     """The error of scale that is always allowed."""
+    may_agree: bool = False
+    """Whether all elements may err the same way, as they do in a polynomial for erf."""
 
 
 class Envelope:
@@ -139,6 +141,8 @@ class Envelope:
         shaken = torch.stack(self.shaken_gains).square().mean().sqrt() if final else 0.0
         own = self._gains(self.written, rounded).sum().abs()
         allowed = self.rounding.gain + float(2 * own + DEVIATIONS * (chance + shaken))
+        if final and self.rounding.may_agree:
+            allowed += float(self._gains(self.wide + self.reach / SHAKE, self.wide).abs().sum())
         return Limit("gain", abs(float(gains.sum())), allowed, Basis.RULE)
 
     def _gains(self, values: Tensor, reference: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from torchqual.declare.variant import Example, Variant
 from torchqual.findings import Phase
 
 CARRIERS = (Phase.FOLDER.value, Phase.ARTIFACTS.value)
+MOST_RANKS = 64
 _MEMBER_TYPES: dict[str, type | UnionType] = {
     "variants": Mapping,
     "bounds": Bounds,
@@ -26,6 +27,7 @@ _MEMBER_TYPES: dict[str, type | UnionType] = {
     "replay": bool,
     "gradients": bool,
     "kernels": bool,
+    "ranks": int,
     "sweep": Sweep,
     "min_speedup": Real,
     "max_warm_start_s": Real,
@@ -43,6 +45,7 @@ class Declaration:
     replay: bool = False
     gradients: bool = False
     kernels: bool | None = None
+    ranks: int | None = None
     sweep: Sweep | None = None
     min_speedup: float | None = None
     max_warm_start_s: float | None = None
@@ -67,6 +70,10 @@ class Declaration:
             """The real pipeline around the model. By default one call of the target, or with a tuple, of the model."""
             return (entry(model, self.target) if isinstance(self.target, str) else model)(*args, **kwargs)
 
+    def rejected(self, device: torch.device) -> Iterable[Any]:
+        """Calls on which eager raises, and so must each variant. They have the form of `inputs`."""
+        return ()
+
     def reset(self, model: Any) -> None:
         """Clear the model's state, before each further pass over the inputs."""
 
@@ -84,6 +91,7 @@ def check_declaration(declared: type[Declaration], name: str) -> Variant:
         ("target", _are_targets(declared.target), 'a name, such as "decode", or a tuple of different ones'),
         ("replay", not declared.replay or isinstance(declared.target, str), "False where `target` is a tuple"),
         ("kernels", isinstance(declared.kernels, bool | None), "True or False"),
+        ("ranks", declared.ranks is None or _is_rank_count(declared.ranks), f"a whole number from 1 to {MOST_RANKS}"),
         ("sweep", isinstance(declared.sweep, Sweep | None), "a Sweep"),
         ("min_speedup", _is_budget(declared.min_speedup), "a positive number"),
         ("max_warm_start_s", _is_budget(declared.max_warm_start_s), "a positive number"),
@@ -108,6 +116,10 @@ def check_declaration(declared: type[Declaration], name: str) -> Variant:
 def _are_targets(value: Any) -> bool:
     names = value if isinstance(value, tuple) else (value,)
     return all(isinstance(each, str) for each in names) and 0 < len(names) == len(set(names))
+
+
+def _is_rank_count(value: Any) -> bool:
+    return type(value) is int and 1 <= value <= MOST_RANKS
 
 
 def _are_carriers(value: Any) -> bool:

@@ -1,16 +1,16 @@
 """What the checks need to know of a back end."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from torchqual._compat.kernels.maps import KernelObserver
 from torchqual.declare.target import Arguments, Call
-from torchqual.declare.variant import Example
+from torchqual.declare.variant import Example, Variant
 from torchqual.findings import Kind, Remark
 from torchqual.report.measured import Span, Start
 
@@ -59,9 +59,15 @@ class Runtime(Protocol):
     """One instance watches one candidate. A back end overrides what it has."""
 
     name: str
+    builds_in_each_process: bool = False
+    """Whether a later start may rightly give other bits, since nothing that it loads can be seen."""
 
     def watching(self, observer: Observer) -> AbstractContextManager[object]:
         """A context in which the observer hears of all that this runtime compiles and runs."""
+
+    def adopt(self, variant: Variant, stand_in: Any, targets: Sequence[str]) -> None:
+        """Called once the variant is built, for a runtime that only a declaration reveals."""
+        return
 
     def artifacts(self, target: Call, example: Example) -> list[Artifact]:
         """The files that the calls so far used or could have used. `target` is the stand-in's."""

@@ -14,7 +14,7 @@ from torchqual._util.errors import DeclarationError
 from torchqual._util.tree import as_calls, clone, drained, tensors_in
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.target import Arguments, as_model, entry, locate, targets_of, weights_of
-from torchqual.declare.variant import Example, Store, capture
+from torchqual.declare.variant import Example, Store, apply_step, capture
 
 Step = Callable[[Any], Any] | None
 """A lossy step, where there is one."""
@@ -51,7 +51,7 @@ class Side:
 
     def declared_calls(self) -> list[Arguments]:
         seed_everything()
-        calls = clone(as_calls(self.declaration.inputs(self.subject.device)))
+        calls = clone(as_calls(self.declaration.inputs(self.subject.device), self.subject.device))
         tensors = tensors_in(calls).values()
         if self.subject.input_gradients and not any(tensor.requires_grad for tensor in tensors):
             for tensor in tensors:
@@ -113,7 +113,7 @@ class Subject:
         if model is None and not golden:
             raise DeclarationError("`model` returned None; return the eager model")
         if model is not None:
-            model = as_model(step(model) if step else model, self.declared.target)
+            model = as_model(apply_step(step, model, targets_of(self.declared.target)), self.declared.target)
             for target in self.targets:
                 locate(model, target)
             if lazy := [name for name, weight in weights_of(model).items() if torch.nn.parameter.is_lazy(weight)]:

@@ -4,7 +4,8 @@ import functools
 import itertools
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
@@ -116,6 +117,19 @@ class Hardware:
         return None
 
 
+class TargetStep(ABC):
+    """A lossy step that has to know what will be compiled."""
+
+    @abstractmethod
+    def __call__(self, model: Any, targets: Sequence[str] = ("forward",)) -> Any: ...
+
+
+def apply_step(step: Callable[[Any], Any] | None, model: Any, targets: Sequence[str]) -> Any:
+    if isinstance(step, TargetStep):
+        return step(model, targets)
+    return step(model) if step else model
+
+
 @dataclass(frozen=True)
 class Lossy:
     """A step that gives up accuracy on purpose, `model -> model`, and how far it may move the eager outputs."""
@@ -148,6 +162,8 @@ class Variant:
     """The compile options, for the report."""
     dynamic: bool = False
     """It builds a package that may have dynamic ranges, which are then swept."""
+    external: bool = False
+    """It runs on a runtime that torchqual cannot watch."""
 
     def __post_init__(self) -> None:
         if not callable(self.build):
@@ -170,7 +186,7 @@ class Variant:
         return self.lossy.step if self.lossy else None
 
     def __call__(self, model: Any, example: Example) -> Any:
-        model = self.lossy.step(model) if self.lossy else model
+        model = apply_step(self.step, model, tuple(example.parts) or (example.target,))
         if not (self.is_recipe and example.parts):
             return self.build(model, example)
         for part in example.parts.values():

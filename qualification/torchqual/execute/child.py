@@ -5,13 +5,14 @@ import multiprocessing
 import os
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 from torchqual._compat.autotune import disposable_workers
 from torchqual._util.files import read_pickle, write_pickle
+from torchqual.execute.children.untouched import UntouchedEager
 from torchqual.execute.job import Job
 from torchqual.execute.phases import run_phase
-from torchqual.execute.untouched import UntouchedEager
 from torchqual.execute.work import PhaseWork
 
 WORKERS_NICENESS = 10
@@ -27,7 +28,9 @@ def main(job: Job) -> None:
             time.sleep(0.02)
 
     with disposable_workers(WORKERS_NICENESS + NICENESS_STEP * job.priority_drop):
-        write_pickle(job.file("result"), run_phase(PhaseWork(job, wait_for_quiet, UntouchedEager)))
+        write_pickle(
+            job.file("result"), run_phase(PhaseWork(job, wait_for_quiet, lambda job: closing(UntouchedEager(job))))
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Where a phase runs."""
 
 import os
+import threading
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torchqual._util.files import read_pickle, write_pickle
 from torchqual._util.process import Fault, run_module
 from torchqual.execute.job import Job
 from torchqual.execute.pool import Work
+from torchqual.execute.ranks import run_ranks
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import Finding, Kind, Status
 from torchqual.trial.stages import Blame, Stage
@@ -36,6 +38,11 @@ class ChildExecutor(Executor):
     cwd: str = field(default_factory=os.getcwd)
 
     def run(self, job: Job, work: Work) -> PhaseResult:
+        if job.ranks:
+            return run_ranks(job, job.ranks, work.cancel, lambda each, stop: self._run_one(each, work, stop))
+        return self._run_one(job, work, work.cancel)
+
+    def _run_one(self, job: Job, work: Work, cancel: threading.Event) -> PhaseResult:
         def paused() -> bool:
             if job.file("ready").exists() and work.quiet():
                 job.file("go").touch()
@@ -48,7 +55,7 @@ class ChildExecutor(Executor):
             job.file("log"),
             timeout=self.timeout,
             environment=self.variables | job.environment,
-            cancel=work.cancel,
+            cancel=cancel,
             cwd=self.cwd,
             paused=paused,
         )
@@ -79,6 +86,9 @@ class InProcessExecutor(Executor):
     def run(self, job: Job, work: Work) -> PhaseResult:
         from torchqual.execute.phases import run_phase  # pytest's own process needs none of that otherwise
         from torchqual.execute.work import PhaseWork
+
+        if job.needs_own_process:
+            return ChildExecutor(None).run(job, work)
 
         def wait_for_quiet() -> None:
             while not work.quiet():

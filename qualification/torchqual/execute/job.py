@@ -43,6 +43,35 @@ class Folders:
 
 
 @dataclass(frozen=True)
+class Host:
+    """How another process gets a test's fixtures."""
+
+    arguments: tuple[str, ...]
+    """Those of the user's own pytest run."""
+    node: str
+    """The class, as `file::name`."""
+    test: str
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    count: int
+    meeting: Path
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    name: str
+    update: bool
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.name}.npz"
+
+
+@dataclass(frozen=True)
 class Job:
     phase: Phase
     location: Location
@@ -59,6 +88,16 @@ class Job:
     priority_drop: int = 0
     all_kernels: bool = False
     profiled: bool = False
+    snapshot: Snapshot | None = None
+    host: Host | None = None
+    """Where the class has fixtures."""
+    ranks: int | None = None
+    rank: Rank | None = None
+    """Which of them this process is."""
+
+    @property
+    def needs_own_process(self) -> bool:
+        return bool(self.host or self.ranks)
 
     @property
     def timed(self) -> bool:

@@ -50,6 +50,6 @@ def _one_of_each_class(tasks: list[Task]) -> list[Task]:
     for task in tasks:
         with suppress(DeclarationError):
             check_declaration(task.declared, task.variant)
-            if not task.declared.replay:
+            if not (task.declared.replay or task.records_in_a_child):
                 first.setdefault(task.folders.shared, task)
     return list(first.values())

@@ -1,20 +1,25 @@
 """One function for each phase of one variant."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
+import pytest
 import torch
 from filelock import Timeout
 
 from torchqual._compat.dynamo import reset_compiler
 from torchqual._compat.inductor import watch_dropped_candidates
 from torchqual._util.devices import frozen_heap, is_out_of_memory, memory_errors, release_memory
+from torchqual._util.ranks import on_any_rank
 from torchqual._util.turns import device_lock, sharing_device
 from torchqual.comparison.metrics import checked_metrics
+from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Side, Step
 from torchqual.declare.target import Arguments
+from torchqual.execute.children.context import with_declaration
 from torchqual.execute.job import Job
+from torchqual.execute.references import record_in_child
 from torchqual.execute.result import PhaseResult
 from torchqual.execute.work import PhaseWork, load_declaration, load_setup
 from torchqual.explain.diagnose import diagnose
@@ -23,7 +28,7 @@ from torchqual.explain.kernel_script import leave_kernel_script
 from torchqual.explain.profile import profile_side
 from torchqual.explain.reproduce import leave_reproduction
 from torchqual.explain.slowdowns import SlowdownWatch
-from torchqual.findings import Caveat, CaveatKind, CheckId, Kind, Note, Phase, Remark
+from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Phase, Remark, Status
 from torchqual.findings.ids import LATENCY_CHECKS
 from torchqual.judge import Judgement
 from torchqual.judge.lossy import Stepped, lossy_budget
@@ -32,10 +37,12 @@ from torchqual.record.reference import Reference, record_missing, record_referen
 from torchqual.report.measured import Latency, Profile, Startup, Swept
 from torchqual.runtimes.freshness import never_stale
 from torchqual.trial import speed
+from torchqual.trial.rejections import rejected
 from torchqual.trial.restart import ColdStart, Restart, carried_cache, restart
 from torchqual.trial.setup import Setup, Started
+from torchqual.trial.snapshots.check import Snapshotting, snapshot
 from torchqual.trial.stages import Blame, Stage
-from torchqual.trial.sweep import Sweeping, sweep
+from torchqual.trial.sweeps.sweep import Sweeping, sweep
 from torchqual.trial.timing import PassError, latency_of, time_sides, timing_in_turns
 from torchqual.trial.trial import Trial, judge_started
 
@@ -45,11 +52,23 @@ COLD_START, CACHE_ARTIFACTS = "cold.pt", "cache-artifacts.bin"
 
 def run_phase(work: PhaseWork) -> PhaseResult:
     work.enter(Stage("loading the declaration"))
+
+    def run(declared: type[Declaration]) -> None:
+        work.declared = declared
+        try:
+            PHASES[work.job.phase](work)
+        except Exception as error:
+            work.break_down(error)
+        work.enter(Stage("tearing the fixtures down", Blame.NOBODY))
+
     try:
-        PHASES[work.job.phase](work)
+        with_declaration(work.job, run)
+    except pytest.skip.Exception as error:
+        work.result.breakdown = Finding(None, Kind.DECLARATION, str(error), status=Status.SKIPPED)
     except Exception as error:
         work.break_down(error)
     result = work.result
+    result.measured.ranks = work.job.ranks
     latency, kernels = result.measured.latency, result.measured.kernels
     proved_less = (
         result.stopped or (latency and not latency.interleaved) or (kernels and kernels.judged < kernels.total)
@@ -61,7 +80,11 @@ def run_phase(work: PhaseWork) -> PhaseResult:
 def record_ahead(work: PhaseWork) -> None:
     """Unless the pytest process got there first, or memory ran out, which may have cost the golden."""
     job = work.job
-    subject, variant = load_declaration(job)
+    subject, variant = load_declaration(job, work.declared)
+    if job.needs_own_process:
+        work.enter(Stage("running eager and golden"))
+        work.result = record_in_child(job, subject, variant.step)
+        return
 
     def record(step: Step, full: Reference | None) -> Reference | None:
         reference = record_reference(subject, step, full)
@@ -96,13 +119,20 @@ def build(work: PhaseWork) -> None:
         work.add(judgement)
         _judge_lossy_step(work, setup)
         _judge_metrics(work, trial)
-        failing = _sweep(work, trial) if CheckId.SWEEP in job.checks and not judgement.failures else None
+        is_sound = not on_any_rank(judgement.failures)
+        if is_sound and CheckId.SNAPSHOT in job.checks:
+            _judge_snapshot(work, trial)
+        failing = _sweep(work, trial) if is_sound and CheckId.SWEEP in job.checks else None
         if failing or (judgement.failures and trial.started.recording.ran):
             work.enter(Stage("writing the reproduction", Blame.NOBODY))
             if trial.inspector.wrong:
                 result.notes += leave_kernel_script(job.folders.failures, trial.inspector, setup.variant.settings)
             if failing or any(finding.kind is not Kind.KERNEL for finding in judgement.failures):
                 result.notes += leave_reproduction(job.folders.failures, trial, failing)
+        if is_sound and CheckId.REJECTED in job.checks:  # last, since one may leave the GPU unusable
+            last = Judgement()
+            last.run(rejected, trial)
+            work.add(last)
 
 
 def start_again(work: PhaseWork) -> None:
@@ -158,14 +188,15 @@ PHASES: dict[Phase, Callable[[PhaseWork], None]] = {
 def _compiling(work: PhaseWork) -> Iterator[tuple[Setup, set[str]]]:
     """Yields the setup, and the libraries for whose sake a cache is passed over."""
     job = work.job
-    setup = replace(load_setup(job), progress=work.enter, keep=work.keep_meanwhile)
-    if work.untouched_eager and not setup.variant.is_recipe:
-        setup.eager = work.untouched_eager(job)
+    setup = replace(load_setup(job, work.declared), progress=work.enter, keep=work.keep_meanwhile)
     with (
+        ExitStack() as stack,
         frozen_heap(),  # or each collection between two models walks all that was imported
         timing_in_turns(device_lock(job.folders.own, setup.subject.device)),
         never_stale(began_empty=job.timed or job.phase is not Phase.BUILD) as passed_over,
     ):
+        if work.untouched_eager and not (setup.variant.is_recipe or job.ranks):
+            setup.eager = stack.enter_context(work.untouched_eager(job))
         yield setup, passed_over
 
 
@@ -206,13 +237,22 @@ def _judge_lossy_step(work: PhaseWork, setup: Setup) -> None:
 
 
 def _judge_metrics(work: PhaseWork, trial: Trial) -> None:
-    declared = checked_metrics(getattr(trial.setup.subject.declared, "metrics", ()) or ())
+    declared = checked_metrics(trial.setup.subject.declared.metrics or ())
     if declared and is_comparable(trial):
         work.enter(Stage("computing the metrics"))
         judgement, scoring = Judgement(), Scoring(declared, trial.started.recording, trial.setup.exact.eager)
         judgement.run(metrics, scoring)
         work.result.measured.metrics = scoring.values
         work.add(judgement)
+
+
+def _judge_snapshot(work: PhaseWork, trial: Trial) -> None:
+    assert work.job.snapshot
+    work.enter(Stage("working on the snapshot"))
+    judgement, job = Judgement(), Snapshotting(trial, work.job.snapshot.path, work.job.snapshot.update)
+    judgement.run(snapshot, job)
+    work.result.measured.snapshot = job.figures
+    work.add(judgement)
 
 
 def _sweep(work: PhaseWork, trial: Trial) -> Arguments | None:

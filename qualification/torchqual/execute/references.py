@@ -1,18 +1,20 @@
-"""A task's references, recorded in pytest's own process."""
+"""A task's references, recorded in pytest's own process where that can be done."""
 
 import functools
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
 import pytest
 import torch
 from filelock import FileLock
 
-from torchqual._util.devices import memory_errors, own_random_state, release_memory
+from torchqual._util.devices import frozen_heap, memory_errors, own_random_state, release_memory
 from torchqual._util.errors import DeclarationError, UnsupportedTorchError, first_line
 from torchqual._util.turns import device_lock, sharing_device
 from torchqual.declare.declaration import check_declaration
 from torchqual.declare.subject import Step, Subject
+from torchqual.execute.job import Job
 from torchqual.execute.pool import Pool
 from torchqual.execute.result import PhaseResult
 from torchqual.execute.task import Task
@@ -25,14 +27,34 @@ from torchqual.record.replay import with_replay
 def record_references(task: Task, subject: Subject, pool: Pool | None) -> PhaseResult | None:
     """What goes wrong here is returned, as the result of a build that need not be tried."""
 
+    def record() -> None:
+        step = check_declaration(task.declared, task.variant).step
+        with FileLock(task.folders.shared / "lock"), own_random_state(subject.device):
+            recording = functools.partial(_record, task, subject, pool)
+            record_missing(task.folders.exact_reference, task.reference, step, recording)
+
+    return _failure_of(record, subject)
+
+
+def record_in_child(job: Job, subject: Subject, step: Step) -> PhaseResult:
+    def one(step: Step, full: Reference | None) -> Reference:
+        return record_reference(with_replay(subject, job.folders.shared), step, full)
+
+    def record() -> None:
+        with frozen_heap(), sharing_device(device_lock(job.folders.own, subject.device)):
+            record_missing(job.folders.exact_reference, job.reference, step, one)
+
+    result = _failure_of(record, subject) or PhaseResult()
+    result.short_of_memory = bool(memory_errors(subject.device))
+    return result
+
+
+def _failure_of(record: Callable[[], None], subject: Subject) -> PhaseResult | None:
     def stopped(kind: Kind, text: str, status: Status = Status.INCOMPLETE, log: str = "") -> PhaseResult:
         return PhaseResult(breakdown=Finding(None, kind, text, status=status), log=log)
 
     try:
-        step = check_declaration(task.declared, task.variant).step
-        with FileLock(task.folders.shared / "lock"), own_random_state(subject.device):
-            record = functools.partial(_record, task, subject, pool)
-            record_missing(task.folders.exact_reference, task.reference, step, record)
+        record()
     except DeclarationError as error:
         return stopped(Kind.DECLARATION, str(error))
     except UnsupportedTorchError as error:
@@ -40,7 +62,7 @@ def record_references(task: Task, subject: Subject, pool: Pool | None) -> PhaseR
     except Exception as error:
         raised = f"the eager side raised {error}" if isinstance(error, ModelError) else first_line(error)
         text = f"{raised}, so there is nothing to compare with"
-        if not task.declared.gradients and _raised_in_backward(error):
+        if not subject.declared.gradients and _raised_in_backward(error):
             text += "; set `gradients = True` on a class whose `run` calls `backward`"
         return stopped(Kind.EAGER, text, log=traceback.format_exc(limit=-12))
     except pytest.skip.Exception as error:  # from `model` or `inputs`

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchqual._util.files import read_pickle, write_pickle
-from torchqual.findings import Caveat, CheckId, Finding, Phase
+from torchqual.findings import Caveat, CheckId, Finding, Kind, Phase
 from torchqual.report.measured import Measured
 
 
@@ -29,6 +29,14 @@ class PhaseResult:
     def stopped(self) -> list[Finding]:
         """Whatever keeps a check from holding."""
         return [*self.findings, *filter(None, [self.breakdown])]
+
+    @property
+    def broke_off(self) -> bool:
+        return self.breakdown is not None or any(each.kind is Kind.ERROR for each in self.findings)
+
+    @property
+    def died(self) -> bool:
+        return self.breakdown is not None and self.breakdown.kind in (Kind.CRASH, Kind.TIMEOUT)
 
     def keep(self, folder: Path, phase: Phase) -> None:
         write_pickle(folder / f"{phase}.done", self)

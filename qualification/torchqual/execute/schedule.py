@@ -152,8 +152,29 @@ class Scheduler:
     def _prepare(self, task: Task, pool: Pool | None = None) -> None:
         if not task.has(Phase.BUILD):
             shutil.rmtree(task.folders.failures, ignore_errors=True)  # of an earlier run
-            if stopped := record_references(task, self.subject(task), pool):
+            if task.records_in_a_child:
+                stopped = self._record_in_child(task, pool)
+            else:
+                stopped = record_references(task, self.subject(task), pool)
+            if stopped:
                 stopped.keep(task.folders.own, Phase.BUILD)
+
+    def _record_in_child(self, task: Task, pool: Pool | None) -> PhaseResult | None:
+        """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
+        results: list[PhaseResult] = []
+        with FileLock(task.folders.shared / "lock"):
+            while not task.reference.exists() and not (results and results[-1].stopped):
+                crowded = bool(pool and pool.busy)
+                with Pool(1, 0, self.progress) as own:
+                    own.submit(lambda work: results.append(self._run(task, Phase.REFERENCE, work)), 0)
+                    own.drain()
+                if not (pool and crowded and results[-1].short_of_memory):
+                    break
+                pool.drain()
+                results.clear()
+                for stale in (*task.folders.shared.rglob(task.reference.name), *task.folders.own.rglob("reference.*")):
+                    stale.unlink()
+        return results[-1] if results and results[-1].stopped else None
 
     def _submit(self, pool: Pool, task: Task, *phases: Phase) -> Future[None]:
         def run(work: Work) -> None:
@@ -187,6 +208,9 @@ class Scheduler:
             task.priority_drop,
             task.all_kernels,
             task.profiled,
+            task.snapshot,
+            task.host,
+            task.ranks,
         )
         label, started = f"{task.label} {phase}", time.monotonic()
         work.describe = lambda: f"{label}: {stage_of(job).text}, {time.monotonic() - started:.0f} s"
@@ -205,6 +229,7 @@ class Scheduler:
             folder = task.folders.own
             shutil.rmtree(folder / "cache-artifacts", ignore_errors=True)
             stale = [file for phase in phases for file in folder.glob(f"{phase}.*")]
+            stale += [file for phase in phases for file in folder.glob(f"rank-*/{phase}.*")]
             if phases[0] is Phase.BUILD:
                 for old in (folder / "cache", folder / "aligned", task.folders.failures):  # so that it is cold again
                     shutil.rmtree(old, ignore_errors=True)

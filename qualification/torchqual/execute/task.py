@@ -7,7 +7,7 @@ from pathlib import Path
 from torchqual._util.errors import DeclarationError
 from torchqual.declare.declaration import CARRIERS, Declaration, check_declaration
 from torchqual.declare.variant import Variant
-from torchqual.execute.job import Folders, Location
+from torchqual.execute.job import Folders, Host, Location, Snapshot
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import CheckId, Phase
 from torchqual.findings.ids import QUIET_CHECKS, TIMING_CHECKS
@@ -37,6 +37,17 @@ class Task:
     """How much shorter it is expected to be than the longest task of its run."""
     all_kernels: bool = False
     profiled: bool = False
+    snapshot: Snapshot | None = None
+    host: Host | None = None
+
+    @property
+    def ranks(self) -> int | None:
+        return self.declared.ranks if self._valid_variant() else None
+
+    @property
+    def records_in_a_child(self) -> bool:
+        """pytest's own process has neither the fixtures, before its tests begin, nor the other ranks."""
+        return bool(self._valid_variant() and (self.host or self.ranks))
 
     @property
     def timed(self) -> bool:

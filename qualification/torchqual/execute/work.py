@@ -1,18 +1,16 @@
 """A phase as it runs: its result so far, and the stage that it has reached."""
 
-import pickle
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from torchqual._compat.inductor import change_settings
-from torchqual._compat.settings import apply_settings
 from torchqual._util.devices import is_out_of_memory
 from torchqual._util.errors import DeclarationError, UnsupportedTorchError, first_line
 from torchqual._util.files import write_pickle
-from torchqual.declare.declaration import check_declaration
+from torchqual.declare.declaration import Declaration, check_declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.variant import Variant
 from torchqual.execute.job import Job
@@ -27,20 +25,12 @@ from torchqual.trial.stages import Blame, Stage
 from torchqual.trial.timing import PassError
 
 
-def load_declaration(job: Job) -> tuple[Subject, Variant]:
-    """Also gives this process the settings of the one that made the job."""
-    device = torch.device(job.device)
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
-    declared = job.location.load()
-    settings, compiler = pickle.loads(job.settings)
-    apply_settings(settings)
-    change_settings(compiler)
-    return Subject(declared, device, job.options), check_declaration(declared, job.variant)
+def load_declaration(job: Job, declared: type[Declaration]) -> tuple[Subject, Variant]:
+    return Subject(declared, torch.device(job.device), job.options), check_declaration(declared, job.variant)
 
 
-def load_setup(job: Job) -> Setup:
-    subject, variant = load_declaration(job)
+def load_setup(job: Job, declared: type[Declaration]) -> Setup:
+    subject, variant = load_declaration(job, declared)
     reference = Reference.load(job.reference)
     exact = Reference.load(job.folders.exact_reference) if variant.lossy else reference
     subject = reference.settled(with_replay(subject, job.folders.shared))
@@ -60,9 +50,11 @@ class PhaseWork:
     job: Job
     wait_for_quiet: Callable[[], None]
     """Returns once nothing else is running, so that calls can be timed."""
-    untouched_eager: Callable[[Job], Eager] | None = None
+    untouched_eager: Callable[[Job], AbstractContextManager[Eager]] | None = None
     """Makes eager sides out of reach of whatever the variant patches."""
     result: PhaseResult = field(default_factory=PhaseResult)
+    declared: type[Declaration] = Declaration
+    """With its fixtures, once those are set up."""
     stage: Stage = field(default=Stage("starting"))
 
     def enter(self, stage: Stage) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchqual._compat.tensors import pytree
 from torchqual._util.errors import first_line
 from torchqual._util.files import private_folder
+from torchqual._util.ranks import has_peers
 from torchqual._util.tree import clone, tensors_in
 from torchqual.declare.target import Arguments, entry, locate, modules_of, weights_of
 from torchqual.record.calling import name_arguments
@@ -43,6 +44,8 @@ def leave_reproduction(folder: Path, trial: Trial, swept: Arguments | None) -> l
     if (size := sum(tensor.nbytes for tensor in tensors_in(tensors).values())) > MOST_BYTES:
         return [f"the failure's tensors were not saved: {size / 2**20:.0f} MiB is over {MOST_BYTES // 2**20}"]
     torch.save(tensors, private_folder(folder) / "tensors.pt")
+    if has_peers():
+        return ["no stand-alone script was written, since the model needs its other ranks"]
     try:
         _write_script(folder, trial.setup, target, calls * (repeat + 1), packaged=PackageRuntime.name in recording.ran)
     except Exception as error:  # many models do not export

@@ -18,6 +18,7 @@ class CaveatKind(StrEnum):
     PYTHON_STATE_LOST = auto()
     NOT_SWEPT = auto()
     KERNELS_NOT_JUDGED = auto()
+    EXTERNAL_RUNTIME = auto()
 
     BARELY_COMPILED = auto()
     OTHER_BACKEND = auto()

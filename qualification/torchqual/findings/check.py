@@ -29,6 +29,7 @@ class Declared:
     declaration: Any
     variant: Any
     has_baseline: bool = False
+    has_snapshot: bool = False
 
 
 @dataclass(frozen=True)

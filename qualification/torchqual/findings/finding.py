@@ -23,6 +23,8 @@ class Kind(StrEnum):
     UPDATE = "update"
     GRADIENT = "gradient"
     KERNEL = "kernel"
+    ACCEPTED = "accepted"
+    """The variant answered a call that eager refuses."""
     NOT_COMPILED = "not compiled"
     COMPILED_REFERENCE = "reference"
     CACHE_MISS = "cache miss"
@@ -39,6 +41,8 @@ class Kind(StrEnum):
     UNSEEN = "unseen"
     """A value that could not be opened, and so was not compared."""
     NOTHING_COMPARED = "nothing compared"
+    SNAPSHOT = "snapshot"
+    """It is missing, unreadable, or of other inputs or weights."""
     NEVER_RUN = "never run"
     RANDOM = "random"
     UNREPEATABLE = "unrepeatable"
@@ -107,6 +111,8 @@ class Finding:
     """Whether it rests on a comparison of values."""
     location: str | None = None
     """What the kernels showed of where it came from."""
+    rank: int | None = None
+    """Which process, where a side has several."""
 
     @property
     def failed(self) -> bool:
@@ -114,6 +120,7 @@ class Finding:
 
     def __str__(self) -> str:
         place = [
+            None if self.rank is None else f"rank {self.rank}",
             self.point and f"at {self.point}",
             self.call and f"call {self.call}",
             self.repeat and f"repeat {self.repeat}",

@@ -14,6 +14,8 @@ class CheckId(StrEnum):
     LOSSY_BUDGET = auto()
     METRICS = auto()
     SWEEP = auto()
+    SNAPSHOT = auto()
+    REJECTED = auto()
     COLD_START = auto()
     RESTART = auto()
     CARRIED_CACHE = auto()
@@ -37,6 +39,8 @@ ACCURACY_CHECKS = frozenset(
         CheckId.LOSSY_BUDGET,
         CheckId.METRICS,
         CheckId.SWEEP,
+        CheckId.SNAPSHOT,
+        CheckId.REJECTED,
     }
 )
 LATENCY_CHECKS = frozenset({CheckId.EAGER_LATENCY, CheckId.COMPILED_LATENCY, CheckId.SPEEDUP_BUDGET})

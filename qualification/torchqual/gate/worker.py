@@ -17,7 +17,7 @@ from torchqual._util.files import write_pickle
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.target import locate, modules_of, weights_of
-from torchqual.declare.variant import Example, Store
+from torchqual.declare.variant import Example, Store, apply_step
 from torchqual.findings import CaveatKind, CheckId, Finding, Kind, Status
 from torchqual.gate.copies import Copies, EagerInTurn, SteppedSubject
 from torchqual.gate.job import GateJob, Validated
@@ -157,7 +157,7 @@ def _within_target(step: Callable[[Any], Any], target: str) -> Callable[[Any], A
     def confined(model: Any) -> Any:
         outside = layers(model) - layers(locate(model, target)[0])
         before = [(layer, name, each) for layer in outside for name, each in layer.named_parameters(recurse=False)]
-        model = step(model)
+        model = apply_step(step, model, (target,))
         for layer, name, parameter in before:
             setattr(layer, name, parameter)
         return model

@@ -47,8 +47,8 @@ def _not_compiled(evidence: CallEvidence) -> str | None:
     if evidence.fallbacks:
         return f"fell back to eager: {evidence.fallbacks[0]}"
     if not evidence.entries:
-        cure = "return the compiled model, and compile the method that is called"
-        return f"no torch.compile graph or AOTInductor package ran; {cure}"
+        cure = "return the compiled model and compile the method that is called, or declare external=True"
+        return f"no torch.compile graph, AOTInductor package or onnx() file ran; {cure}"
     for target, missed in evidence.eager_target_calls.items():
         calls = f"{len(missed)} of the {evidence.target_calls[target]} calls of the target {target!r}"
         return f"{calls} ran eagerly, first number {missed[0]}"

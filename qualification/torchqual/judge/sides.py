@@ -11,9 +11,9 @@ from torchqual._util.tree import Flat
 from torchqual.comparison import Bounds, Comparison, Mismatch, Precision, compare
 from torchqual.findings import CheckId, Finding, Kind, Status
 from torchqual.judge.judgement import Measurement
+from torchqual.record.choices.steps import course_of, stacked
 from torchqual.record.recording import CallRecord, Recording
 from torchqual.record.reference import Reference
-from torchqual.record.steps import course_of, stacked
 
 
 @dataclass

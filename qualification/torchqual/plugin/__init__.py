@@ -12,13 +12,21 @@ from typing import Any
 
 import pytest
 
+from torchqual._util.process import HOST
 from torchqual.findings import Status
 from torchqual.plugin import earlier, hookspecs
 from torchqual.plugin.recorder import RECORDER, Recorder
 from torchqual.plugin.settings import COLLECTED, ENDING, SETTINGS, Ending, Settings, add_options
 
 # The last is the ready suite's, whose conftest.py is not even found when pytest is misled.
-PATH_OPTIONS = ("--qualify-baseline", "--qualify-cache", "--qualify-failures", "--qualify-report", "--clip")
+PATH_OPTIONS = (
+    "--qualify-baseline",
+    "--qualify-cache",
+    "--qualify-failures",
+    "--qualify-report",
+    "--qualify-snapshot",
+    "--clip",
+)
 INFORMING = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "markers", "cacheshow")
 """Options with which nothing is run."""
 
@@ -29,7 +37,7 @@ def _is_qualification(obj: object) -> bool:
 
 
 def _collected(config: pytest.Config) -> bool:
-    return COLLECTED in config.stash
+    return COLLECTED in config.stash and not config.pluginmanager.has_plugin(HOST)
 
 
 def _exists_outside(folder: Path, text: str) -> bool:
@@ -64,7 +72,7 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     add_options(parser)
     # This is the only hook that runs before the command line can be refused.
-    if config := pluginmanager.get_plugin("pytestconfig"):
+    if (config := pluginmanager.get_plugin("pytestconfig")) and not pluginmanager.has_plugin(HOST):
         config.add_cleanup(lambda: earlier.replace_unless_accounted_for(config))
 
 
@@ -95,6 +103,8 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.pluginmanager.has_plugin(HOST):
+        return
     config.stash[SETTINGS] = settings = Settings.read(config)
     if settings.worker is None:
         config.add_cleanup(lambda: _remove_work(settings.work))
@@ -134,7 +144,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if (shard := config.stash[SETTINGS].shard) and _collected(config):
+    if _collected(config) and (shard := config.stash[SETTINGS].shard):
         from torchqual.plugin.collect import outside_shard
 
         dropped = outside_shard(config, items, *shard)
@@ -176,10 +186,18 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if report.skipped and ENDING not in item.stash and _left_out_by_benchmark_plugin(item):
         item.stash[ENDING] = Ending(Status.DESELECTED, [], [], "")
+    if report.failed and call.when != "call" and call.excinfo and ENDING not in item.stash and _collected(item.config):
+        from torchqual.execute.children.hosting import fixture_fault
+        from torchqual.plugin.collect import check_of
+
+        if check_of(item):  # which says nothing about the variant
+            item.stash[ENDING] = Ending(Status.INCOMPLETE, [fixture_fault(call.excinfo.value)], [], "")
     if ENDING in item.stash:
         report.__dict__["torchqual"] = item.stash[ENDING].pack()  # extra attributes travel from pytest-xdist's workers
         del item.stash[ENDING]

@@ -12,8 +12,10 @@ from torchqual.judge.metrics import metrics
 from torchqual.report.measured import Change, Measured
 from torchqual.report.model import Result
 from torchqual.trial import speed
+from torchqual.trial.rejections import rejected
 from torchqual.trial.restart import carried_cache, restart
-from torchqual.trial.sweep import sweep
+from torchqual.trial.snapshots.check import snapshot
+from torchqual.trial.sweeps.sweep import sweep
 
 
 @dataclass
@@ -48,6 +50,8 @@ CHECKLIST: tuple[Check[Any], ...] = (
     lossy_budget,
     metrics,
     sweep,
+    snapshot,
+    rejected,
     speed.cold_start,
     restart,
     carried_cache,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 import os
 import re
 import shlex
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -18,9 +19,10 @@ from torchqual._util.hashing import hash_text
 from torchqual.comparison import Bounds
 from torchqual.comparison.metrics import checked_metrics, split_budget
 from torchqual.declare.declaration import misspelt_members
+from torchqual.declare.fixtures import fixture_names, run_may_take_fixtures
 from torchqual.declare.space import Sweep
 from torchqual.declare.variant import Variant
-from torchqual.execute.job import Location
+from torchqual.execute.job import Host, Location
 from torchqual.findings import Check, Declared, Status
 from torchqual.plugin.checklist import CHECKLIST
 from torchqual.plugin.plan import Entry
@@ -51,6 +53,59 @@ def class_of(item: pytest.Function) -> pytest.Class:
     return item.parent
 
 
+class Case(NamedTuple):
+    """A class with one value for each of its parameters. Each gets results of its own."""
+
+    node: pytest.Class
+    label: str
+    """Such as `[small]`, and empty where there are no parameters."""
+    parameters: Mapping[str, Any]
+
+    @property
+    def nodeid(self) -> str:
+        return self.node.nodeid + self.label
+
+    @property
+    def name(self) -> str:
+        return self.node.name + self.label
+
+
+CASE = pytest.StashKey[Case]()
+
+
+def case_of(item: pytest.Item) -> Case | None:
+    return item.stash.get(CASE, None)
+
+
+def _assign_cases(node: pytest.Class, items: list[pytest.Function]) -> None:
+    """The built-in tests have no parameters but the class's and the variant."""
+    cases: dict[str, Case] = {}
+    for item in filter(check_of, items):
+        variant = re.escape((variant_of(item) or "").encode("unicode_escape").decode())
+        parameters = {name: value for name, value in _parameters(item).items() if name != "variant"}
+        label = re.sub(rf"^{variant}-|-{variant}(?=-|$)", "", item.callspec.id, count=1) if parameters else ""
+        item.stash[CASE] = cases.setdefault(label, Case(node, f"[{label}]" if parameters else "", parameters))
+    for item in items:
+        if CASE not in item.stash:
+            own = _parameters(item)
+            matches = (
+                case
+                for same in (operator.is_, lambda one, other: repr(one) == repr(other))
+                for case in cases.values()
+                if all(same(own.get(name), value) for name, value in case.parameters.items())
+            )
+            item.stash[CASE] = next(matches, None) or next(iter(cases.values()))
+
+
+def host_of(item: pytest.Function) -> Host | None:
+    """None where a built-in test has no fixture but ours, so that a child needs no pytest session."""
+    theirs = [name for name in item.fixturenames if name not in ("request", "variant") and "_torchqual" not in name]
+    if not (theirs or run_may_take_fixtures(item.cls)):
+        return None
+    node = "::".join([str(item.path), *class_of(item).nodeid.split("::")[1:]])
+    return Host(tuple(map(str, item.config.invocation_params.args)), node, item.name)
+
+
 def _parameters(item: pytest.Item) -> Mapping[str, Any]:
     callspec = getattr(item, "callspec", None)
     return callspec.params if callspec else {}
@@ -69,7 +124,9 @@ def name_of(item: pytest.Function) -> str:
     """In the report: a check's id, or a user's test without `test_` and without the variant."""
     if check := check_of(item):
         return check.id.value
-    parameters = [str(value) for key, value in _parameters(item).items() if key != "variant"]
+    parameters = [
+        str(value) for key, value in _parameters(item).items() if key not in ("variant", *item.stash[CASE].parameters)
+    ]
     name = item.originalname.removeprefix("test_")
     if not parameters:
         return name
@@ -95,7 +152,12 @@ class QualificationClass(pytest.Class):
     def collect(self) -> list[Any]:
         if found := list(mistakes(self.obj)):
             raise self.CollectError("\n".join(f"{self.name}: {mistake}" for mistake in found))
+        marks = [mark.args[0] if mark.args else mark.kwargs["argnames"] for mark in self.iter_markers("parametrize")]
+        named = [name.strip() for names in marks for name in (names.split(",") if isinstance(names, str) else names)]
+        if needed := [name for name in (*fixture_names(self.obj), *named) if name]:
+            self.add_marker(pytest.mark.usefixtures(*needed))
         nodes = [node for node in super().collect() if self._applies(node)]
+        _assign_cases(self, [node for node in nodes if isinstance(node, pytest.Function)])
         # Selection by node id hides the other tests from every later hook.
         known = self.config.stash.setdefault(COLLECTED, [])
         seen = {item.nodeid for item in known}
@@ -110,7 +172,8 @@ class QualificationClass(pytest.Class):
         if (check := check_of(node)) is None:
             return True
         variant = declared_variant(self.obj, variant_of(node) or "")
-        return bool(check.applies(Declared(self.obj, variant, self.config.getoption("qualify_baseline") is not None)))
+        given = (self.config.getoption(name) is not None for name in ("qualify_baseline", "qualify_snapshot"))
+        return bool(check.applies(Declared(self.obj, variant, *given)))
 
 
 def slug(text: str, key: str) -> str:
@@ -130,10 +193,9 @@ def location_of(node: pytest.Class) -> Location:
     return Location([*sorted(conftests, key=lambda each: len(each[1])), (node.module.__name__, str(node.path))], names)
 
 
-def plan_entry(
-    node: pytest.Class, name: str, items: list[pytest.Function], selected: set[str], flags: list[str]
-) -> Entry:
+def plan_entry(case: Case, name: str, items: list[pytest.Function], selected: set[str], flags: list[str]) -> Entry:
     """`flags` are for the command that re-runs the variant."""
+    node = case.node
     declared, variant = node.obj, declared_variant(node.obj, name)
     own = [item for item in items if variant_of(item) == name]
     # -k matches parts of names, so the brackets keep "jit" from selecting "jit-fp8" too.
@@ -143,8 +205,8 @@ def plan_entry(
     rerun = shlex.join(["pytest", "::".join([path, *node.nodeid.split("::")[1:]]), *only, *flags])
     budget, budgeted_metrics = split_budget(variant.lossy.budget) if variant.lossy else (None, ())
     result = Result(
-        id=f"{node.nodeid}[{name}]",
-        model=node.name,
+        id=f"{case.nodeid}[{name}]",
+        model=case.name,
         variant=name,
         run=0,
         verdict=Verdict.INCOMPLETE,
@@ -160,7 +222,7 @@ def plan_entry(
             max_warm_start_s=_number(declared.max_warm_start_s),
             reuses_outputs=bool(variant.reuses_outputs),
             sweep=_sweep(declared.sweep),
-            metrics=_metrics(getattr(declared, "metrics", ())),
+            metrics=_metrics(declared.metrics),
             lossy_metrics=_metrics(budgeted_metrics),
         ),
         checks=[
@@ -178,7 +240,7 @@ def plan_entry(
         notes=[],
         about=_about(declared),
     )
-    return Entry(result, slug(f"{node.name}-{name}", result.id))
+    return Entry(result, slug(f"{case.name}-{name}", result.id))
 
 
 def _bounds(bounds: object) -> DeclaredBounds | None:
@@ -239,7 +301,7 @@ def outside_shard(config: pytest.Config, items: list[pytest.Item], index: int, c
     def key(item: pytest.Item) -> tuple[str, str]:
         # A test that takes no variant goes with its class's first.
         function = ours[item.nodeid]
-        return class_of(function).nodeid, variant_of(item) or variant_names(function.cls)[0]
+        return function.stash[CASE].nodeid, variant_of(item) or variant_names(function.cls)[0]
 
     mine = sorted({key(item) for item in ours.values()})[index - 1 :: count]
     return [item for item in items if item.nodeid in ours and key(item) not in mine]

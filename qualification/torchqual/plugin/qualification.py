@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 import torch
 
+from torchqual._util.process import HOST
 from torchqual.declare.declaration import Declaration
 from torchqual.findings import Check
 from torchqual.findings.ids import TIMING_CHECKS
@@ -19,24 +20,26 @@ class Qualification(Declaration):
     """Subclass this with `variants`, `model` and `inputs`, and pytest qualifies each variant."""
 
     @pytest.fixture(autouse=True)
-    def _torchqual_options(self, request: pytest.FixtureRequest) -> None:
-        self.options = Run.of(request.config).options
+    def _torchqual_request(self, request: pytest.FixtureRequest) -> pytest.FixtureRequest:
+        host: Any = request.config.pluginmanager.get_plugin(HOST)
+        self.options = host.options if host else Run.of(request.config).options
+        return request
 
     @pytest.fixture
-    def _torchqual_verdicts(self, request: pytest.FixtureRequest, variant: str) -> Verdicts:
-        return Verdicts.of(request.node)
+    def _torchqual_verdicts(self, request: pytest.FixtureRequest, variant: str) -> Verdicts | None:
+        return None if request.config.pluginmanager.has_plugin(HOST) else Verdicts.of(request.node)
 
     @pytest.fixture
     def eager(self, request: pytest.FixtureRequest) -> Iterator[Any]:
         """The eager model, after `reset`. Gradients are off unless the class sets `gradients`."""
         with torch.set_grad_enabled(self.gradients):
-            yield Run.of(request.config).eager(request.node)
+            yield Run.of(request.config).eager(request)
 
     @pytest.fixture
     def compiled(self, request: pytest.FixtureRequest, variant: str) -> Iterator[Any]:
         """Each variant's stand-in, loaded from what its build left, after `reset`."""
         Verdicts.of(request.node).require_build()  # one that crashed its child must not be tried in this process
-        with torch.set_grad_enabled(self.gradients), Run.of(request.config).compiled(request.node) as model:
+        with torch.set_grad_enabled(self.gradients), Run.of(request.config).compiled(request) as model:
             yield model
 
 

@@ -204,16 +204,18 @@ class Recorder:
         return report
 
     def _ship(self, result: "Result", folder: Path) -> None:
-        """Only a pass puts a package in the place that `path=` names."""
-        if result.verdict != "qualified" or not (result.provenance and result.provenance.packages):
+        """Only a pass puts a package in the place that `path=` names, or a snapshot in its folder."""
+        folders = [file.parent for file in (folder / "shipments", *folder.glob("rank-*/shipments")) if file.exists()]
+        if result.verdict != "qualified" or not folders:
             return
         from torchqual.declare.variant import Store
         from torchqual.recipes.packages.shipping import ship
 
         try:
-            result.shipped = [str(ship(built, path)) for path, built in Store(folder).shipments().items()] or None
+            wanted = {path: built for each in reversed(folders) for path, built in Store(each).shipments().items()}
+            result.shipped = [str(ship(built, path)) for path, built in wanted.items()]
         except (OSError, ValueError) as error:
-            self.problems.append(f"{result.label} qualified, but its package was not put in place: {first_line(error)}")
+            self.problems.append(f"{result.label} qualified, but its file was not put in place: {first_line(error)}")
 
 
 def _ending(report: pytest.TestReport) -> Ending | None:

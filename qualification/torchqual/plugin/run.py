@@ -3,9 +3,11 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pytest
+import torch
 
 from torchqual._compat.dynamo import reset_compiler
 from torchqual._compat.kernels.mapping import mapping_kernels
@@ -13,9 +15,10 @@ from torchqual._util.devices import release_memory
 from torchqual._util.files import private_folder, write_pickle
 from torchqual._util.turns import device_lock, kernels_were_timed, sharing_device, turn
 from torchqual.declare.declaration import check_declaration
-from torchqual.declare.subject import Side
+from torchqual.declare.subject import Side, Subject
+from torchqual.execute.children.hosting import declaration_of
 from torchqual.execute.executors import ChildExecutor, Executor
-from torchqual.execute.job import Folders
+from torchqual.execute.job import Folders, Snapshot
 from torchqual.execute.result import PhaseResult
 from torchqual.execute.schedule import Scheduler
 from torchqual.execute.task import Task
@@ -82,30 +85,33 @@ class Run:
         chosen = {item.nodeid for item in selected}
         by_class: dict[str, list[pytest.Function]] = {}
         for item in self.config.stash[COLLECTED]:
-            by_class.setdefault(collect.class_of(item).nodeid, []).append(item)
+            by_class.setdefault(item.stash[collect.CASE].nodeid, []).append(item)
         shown = self.secrets.hide_in(self.options)
         flags = [f"--qualify-device={self.device.type}"] + [
             f"--qualify-option={key}={json.dumps(value)}" for key, value in shown.items() if value and key != "device"
         ]
         flags += ["--qualify-kernels"] if self.settings.kernels else []
+        flags += [f"--qualify-snapshot={self.config.option.qualify_snapshot}"] if self.settings.snapshot else []
         for nodeid, items in by_class.items():
-            node = collect.class_of(items[0])
-            own = [item for item in selected if item.parent and item.parent.nodeid == nodeid]
-            for name in collect.variant_names(node.obj):
-                entry = self.entries[nodeid, name] = collect.plan_entry(node, name, items, chosen, flags)
+            case = items[0].stash[collect.CASE]
+            own = [item for item in selected if (its := collect.case_of(item)) and its.nodeid == nodeid]
+            for name in collect.variant_names(case.node.obj):
+                entry = self.entries[nodeid, name] = collect.plan_entry(case, name, items, chosen, flags)
                 running = [item for item in own if collect.variant_of(item) == name and not _is_skipped(item)]
-                self.tasks[nodeid, name] = self._task(node, entry, running)
+                self.tasks[nodeid, name] = self._task(case, entry, running)
+                first = next(item for item in items if collect.check_of(item) and collect.variant_of(item) == name)
+                self.tasks[nodeid, name].host = collect.host_of(first)
             for test in own:
-                self._use_our_clock(test, node.name)
+                self._use_our_clock(test, case.name)
         self.environment = describe_environment(self.device, self.config.rootpath, self.settings.report)
         plan = Plan(str(self.device), self.environment, self.options, list(self.entries.values()))
         write_pickle(self.settings.work / PLAN, plan)
 
-    def _task(self, node: pytest.Class, entry: Entry, running: list[pytest.Item]) -> Task:
-        settings = self.settings
+    def _task(self, case: collect.Case, entry: Entry, running: list[pytest.Item]) -> Task:
+        settings, node = self.settings, case.node
         checks = frozenset(check.id for item in running if (check := collect.check_of(item)))
         folders = Folders(
-            shared=private_folder(settings.work / collect.slug(node.name, node.nodeid)),
+            shared=private_folder(settings.work / collect.slug(case.name, case.nodeid)),
             own=private_folder(settings.work / entry.slug),
             failures=settings.failures / entry.slug,
             memory=settings.failures / f"{entry.slug}-sweep",
@@ -114,6 +120,8 @@ class Run:
             checks -= QUIET_CHECKS
         task = Task(entry.result.label, node.obj, entry.result.variant, collect.location_of(node), folders, checks)
         task.all_kernels, task.profiled = settings.kernels, settings.profile
+        if settings.snapshot:
+            task.snapshot = Snapshot(settings.snapshot, entry.slug, settings.snapshot_update)
         task.wanted = bool(running) and not self.lacking(task)
         return task
 
@@ -129,6 +137,10 @@ class Run:
 
     def lacking(self, task: Task) -> str | None:
         needs = collect.declared_variant(task.declared, task.variant).needs
+        if self.device.type == "cuda" and (task.ranks or 0) > (
+            cards := torch.cuda.device_count() - (self.device.index or 0)
+        ):
+            return f"needs a GPU for each of its {task.ranks} ranks; this run has {cards}"
         return needs.lacking(self.device) if needs else None
 
     def unfinished(self, task: Task, result: PhaseResult, phases: tuple[Phase, ...]) -> bool:
@@ -166,7 +178,8 @@ class Run:
             yield
 
     def _task_of(self, item: pytest.Item) -> Task | None:
-        return self.tasks.get((item.parent.nodeid if item.parent else "", collect.variant_of(item) or ""))
+        case = collect.case_of(item)
+        return self.tasks.get((case.nodeid if case else "", collect.variant_of(item) or ""))
 
     def result(self, task: Task, phase: Phase) -> PhaseResult:
         if not task.has(phase):
@@ -174,27 +187,35 @@ class Run:
         others = [other for other in self.tasks.values() if other.wanted] if self.settings.worker is not None else []
         return self.scheduler.result(task, phase, others)
 
-    def eager(self, item: pytest.Function) -> Any:
-        task = next(task for (nodeid, _), task in self.tasks.items() if nodeid == collect.class_of(item).nodeid)
-        return self._keep(item, "eager", task.declared, lambda: self.scheduler.subject(task).side())
+    def _subject(self, task: Task, request: pytest.FixtureRequest) -> Subject:
+        if (task.ranks or 0) > 1:
+            raise pytest.UsageError(
+                "`eager` and `compiled` are not available in a class with `ranks`: a test is one process"
+            )
+        return replace(self.scheduler.subject(task), declared=declaration_of(request) if task.host else task.declared)
+
+    def eager(self, request: pytest.FixtureRequest) -> Any:
+        item, case = request.node, request.node.stash[collect.CASE]
+        task = next(task for (nodeid, _), task in self.tasks.items() if nodeid == case.nodeid)
+        # A fixture's value may be gone once its test has ended.
+        return self._keep(item, "eager", item if task.host else case.nodeid, self._subject(task, request).side)
 
     @contextmanager
-    def compiled(self, item: pytest.Function) -> Iterator[Any]:
-        task = self._task_of(item)
+    def compiled(self, request: pytest.FixtureRequest) -> Iterator[Any]:
+        task = self._task_of(item := request.node)
         assert task
+        declared = self._subject(task, request)
 
         def build() -> Side:
             reset_compiler()  # or the variants before this one would use up its recompile limit
-            subject = Reference.load(task.reference).settled(
-                with_replay(self.scheduler.subject(task), task.folders.shared)
-            )
+            subject = Reference.load(task.reference).settled(with_replay(declared, task.folders.shared))
             variant, example = check_declaration(task.declared, task.variant), subject.example(task.folders.own)
             return Candidate.build(subject.side(), variant, example, watched=False).side
 
         with pytest.MonkeyPatch.context() as patch, never_stale(began_empty=task.timed), mapping_kernels():
             for variable, value in self.scheduler.cache_variables(task).items():
                 patch.setenv(variable, value)
-            yield self._keep(item, "compiled", task.label, build)
+            yield self._keep(item, "compiled", item if task.host else task.label, build)
 
     def _keep(self, item: pytest.Function, role: str, key: object, make: Callable[[], Side]) -> Any:
         """At most one eager and one compiled model stay in memory, and only until their class is done."""

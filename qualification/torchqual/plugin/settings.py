@@ -48,6 +48,8 @@ def add_options(parser: pytest.Parser) -> None:
     add("--qualify-device", metavar="DEVICE", help="cpu, cuda or cuda:N (default: cuda if present, else cpu)")
     add("--qualify-report", metavar="DIR", help="where the HTML and JSON go (default: reports/latest)")
     add("--qualify-baseline", metavar="JSON", help="an earlier report; fail on what has become worse since")
+    add("--qualify-snapshot", metavar="DIR", help="also judge against the results that are kept there")
+    add("--qualify-snapshot-update", action="store_true", help="keep the results of each variant that qualifies there")
     add("--qualify-strict", action="store_true", help="a caveat about accuracy makes the verdict incomplete")
     add(
         "--qualify-allow",
@@ -82,6 +84,8 @@ class Settings:
     report: Path
     failures: Path
     baseline: "Report | None"
+    snapshot: Path | None
+    snapshot_update: bool
     strict: bool
     allowed: frozenset[str]
     command: str | None
@@ -114,7 +118,14 @@ class Settings:
                 resolve_device(option.qualify_device)
             except ValueError as error:
                 raise pytest.UsageError(f"--qualify-device: {error}") from None
+        if option.qualify_snapshot_update and option.qualify_snapshot is None:
+            raise pytest.UsageError("--qualify-snapshot-update needs --qualify-snapshot DIR, to know where to write")
+        snapshot = None if option.qualify_snapshot is None else here / os.path.expanduser(option.qualify_snapshot)
         return cls(
+            snapshot=_folder("--qualify-snapshot", here, option.qualify_snapshot)
+            if option.qualify_snapshot_update
+            else snapshot,
+            snapshot_update=option.qualify_snapshot_update,
             device=option.qualify_device,
             report=report,
             failures=_folder("--qualify-failures", here, option.qualify_failures) or here / ".torchqual",

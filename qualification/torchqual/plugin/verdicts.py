@@ -34,7 +34,7 @@ class Verdicts:
 
     @classmethod
     def of(cls, item: pytest.Function) -> "Verdicts":
-        run, key = Run.of(item.config), (collect.class_of(item).nodeid, collect.variant_of(item) or "")
+        run, key = Run.of(item.config), (item.stash[collect.CASE].nodeid, collect.variant_of(item) or "")
         verdicts = cls(run, run.tasks[key], run.entries[key], item)
         if reason := run.lacking(verdicts.task):
             verdicts._end(Status.SKIPPED, [reason])

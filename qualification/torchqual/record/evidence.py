@@ -13,8 +13,8 @@ from torchqual._compat.kernels.maps import KernelObserver
 from torchqual._compat.profiler import is_backward_span, is_compiled_backward_span, is_compiler_span, operator_spans
 from torchqual._util.devices import random_position
 from torchqual.declare.target import Call, intercept, locate, modules_of
+from torchqual.record.choices.steps import StepRecorder
 from torchqual.record.recording import CallEvidence, Operators
-from torchqual.record.steps import StepRecorder
 from torchqual.runtimes import new_runtimes
 
 COMPILED_SPAN, TARGET_SPAN = "torchqual::compiled", "torchqual::target"

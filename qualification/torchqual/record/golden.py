@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from torchqual._compat.settings import uses_tf32, without_tf32
 from torchqual._compat.tensors import TorchDispatchMode, pytree, version_of, writes_in_place
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import first_line
 from torchqual._util.tree import map_tensors, replace_tensors, tensors_in
+from torchqual._util.tree.tensors import is_distributed
 from torchqual.comparison.precision import FLOAT32, TF32, Precision, precision_of
 from torchqual.declare.target import Call, intercept_targets, locate, modules_of, never_called, weights_of
 
@@ -151,6 +153,9 @@ def _cast_up(
     with ExitStack() as stack:
         for target in targets if way is _Way.THROUGHOUT else ():
             stack.enter_context(_wide_weights(locate(model, target)[0], high))
+        for module in (each for root in modules_of(model).values() for each in root.modules()):
+            if isinstance(module, DistributedDataParallel):  # its buckets have the dtype that the weights had
+                module.__setstate__(module.__getstate__())
         with without_tf32(), intercept_targets(model, targets, cast):
             yield
 
@@ -230,7 +235,11 @@ class _WideConvolutions(torch.overrides.TorchFunctionMode):
 @contextmanager
 def _wide_weights(owner: Any, high: torch.dtype) -> Iterator[None]:
     """They are cast back afterwards, which is exact, since a cached loader hands out the same model again."""
-    holders = [vars(module) for root in modules_of(owner).values() for module in root.modules()]
+    roots = modules_of(owner).values()
+    for root in roots:
+        if any(map(is_distributed, root.parameters())):  # a shard's dtype is also noted beside it
+            root.to(high)
+    holders = [vars(module) for root in roots for module in root.modules()]
     narrow = {
         path: tensor.dtype
         for path, tensor in _held(holders).items()

@@ -14,18 +14,19 @@ from torch import Tensor
 from torchqual._util.devices import is_out_of_memory, random_position, seed_everything, synchronize
 from torchqual._util.errors import PackageError, UnsupportedTorchError, first_line
 from torchqual._util.hashing import hash_text
+from torchqual._util.ranks import from_each_rank, leave, on_any_rank
 from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
 from torchqual._util.turns import turn
 from torchqual.declare.subject import Side
 from torchqual.declare.target import Arguments, modules_of, weights_of
 from torchqual.record.bits import same_bits, same_leaves
 from torchqual.record.calling import call_with_gradients, name_arguments
+from torchqual.record.choices.steps import Step, StepRecorder, same_step
 from torchqual.record.effects.attributes import Attributes
 from torchqual.record.effects.memory import HeldOutputs, aliases
 from torchqual.record.effects.state import State
 from torchqual.record.evidence import Watch
 from torchqual.record.recording import Alias, CallRecord, Layout, Raised, Recording, gradient_path
-from torchqual.record.steps import Step, StepRecorder, same_step
 
 Watcher = Callable[[CallRecord, Watch], AbstractContextManager[object]]
 """A context for the model's own work in one call."""
@@ -82,11 +83,13 @@ def observe(
     ):
         try:
             observer.make(range(1, len(calls) + 1))
-            observer.make(steady_plan(recording.calls) if plan is None else plan)
+            observer.make(max(from_each_rank(steady_plan(recording.calls)), key=len) if plan is None else plan)
             recording.attributes = observer.attributes.result()
             if settle and plan:
                 observer.settle(plan)
         except ModelError as error:
+            if source is not None:
+                leave()
             recording.error = Raised(str(error), *observer.position, is_out_of_memory(error))
             if source is not None:
                 traceback.print_exception(error.__cause__)
@@ -171,7 +174,7 @@ class _Observer:
         last_pass = range(1, plan[-1] + 1)
         for _ in range(max(MOST_SETTLING_CALLS // len(last_pass), WARM_CALLS)):
             records = self.recording.repeats[-len(last_pass) :]
-            if not any(each.evidence.graphs for each in records) or records[-1].evidence.fallbacks:
+            if not on_any_rank(any(each.evidence.graphs for each in records) and not records[-1].evidence.fallbacks):
                 return
             self.make(last_pass)
         self.recording.settled = False

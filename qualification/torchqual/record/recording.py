@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchqual._util.tree import Flat
+from torchqual.record.choices.steps import Step, stacked
 from torchqual.record.choices.trace import Trace
-from torchqual.record.steps import Step, stacked
 
 
 @dataclass

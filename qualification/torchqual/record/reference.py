@@ -14,6 +14,7 @@ from torchqual._compat.dynamo import compiler_imported
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import DeclarationError
 from torchqual._util.hashing import hash_tensors, hash_text, hash_tree
+from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Flat, has_storage
 from torchqual._util.turns import PATIENCE_S
 from torchqual.comparison import Bounds, Precision, compare
@@ -24,8 +25,9 @@ from torchqual.declare.target import Arguments, weights_of
 from torchqual.findings import Kind
 from torchqual.record.bits import same_leaves
 from torchqual.record.choices.modes import Guide
+from torchqual.record.choices.steps import course_of
 from torchqual.record.choices.tally import SiteResult, Tally
-from torchqual.record.choices.watching import following_eager, watch_again, watching_eager
+from torchqual.record.choices.trace import Hint
 from torchqual.record.draws import Draws, record_draws
 from torchqual.record.drift import differs_only_by_chance
 from torchqual.record.evidence import Watch, holds_compiled_module
@@ -33,7 +35,7 @@ from torchqual.record.golden import Boundary, run_golden, working_dtype, working
 from torchqual.record.observe import ModelError, StepsByCall, observe
 from torchqual.record.quantisation import quantises_activations
 from torchqual.record.recording import CallRecord, Recording
-from torchqual.record.steps import course_of
+from torchqual.record.watching import following_eager, watch_again, watching_eager
 
 
 @dataclass
@@ -87,6 +89,8 @@ class Reference:
     attention_drew: bool = False
     sites: list[SiteResult] = field(default_factory=list)
     """Where eager chooses, and how the choices that it was led to make stand against golden."""
+    choices: dict[int, list[Hint]] = field(default_factory=dict)
+    """Eager's, by call, where they were asked for."""
     ran_compiled: bool = False
     peak_bytes: int = 0
     why_no_golden: str | None = None
@@ -181,7 +185,8 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
         second = observe(side, calls, plan=(), watch=watch)
     reference.ran_compiled = compiled or any(call.evidence.entries.total() for call in second.calls)
     _note_repeatability(subject, reference, second)
-    if reference.target_is_random and not (reference.stateful or reference.unrepeatable):
+    reference.stateful, reference.drifts = on_any_rank(reference.stateful), on_any_rank(reference.drifts)
+    if reference.target_is_random and not on_any_rank(reference.stateful or reference.unrepeatable):
         reference.draws = record_draws(side, calls, first_seed=1)
     unchanged = [] if reference.stateful or reference.drifts else [side]
     del side, calls
@@ -196,7 +201,9 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     subject = replace(subject, watched=seen.watched, stepwise=seen.stepwise)
     _add_golden(reference, lambda: subject.side(for_golden, golden=True), Side.calls, boundary, dtype, subject)
     release_memory()
-    if seen.stepwise_for_choices and not any(site.in_doubt and not site.in_target for site in reference.sites):
+    if seen.stepwise_for_choices and not on_any_rank(
+        any(site.in_doubt and not site.in_target for site in reference.sites)
+    ):
         reference.stepwise = False  # as with a scheduler that only looks up its time step
         for call in (*reference.eager.every, *(reference.golden.every if reference.golden else ())):
             call.steps = None
@@ -212,6 +219,7 @@ def reference_for(
     guides: Mapping[tuple[int, int], Guide] | None = None,
     instead: StepsByCall | None = None,
     free: bool = False,
+    keep_choices: bool = False,
 ) -> Reference:
     """Eager and golden for other calls than the declared ones. Raises ModelError if eager refuses them.
 
@@ -221,7 +229,11 @@ def reference_for(
     reference.drifts |= bool(plan and guides)
     for trace in (call.trace for call in reference.eager.every if call.trace and free):
         trace.made = [each for each in trace.made if not each.in_target]
+    traces = {call.number: call.trace for call in reference.eager.calls if call.trace and keep_choices}
     _add_golden(reference, golden, lambda _: calls, boundary, dtype, eager.subject, instead)
+    in_doubt = {each.site for each in reference.sites if each.in_doubt}
+    for number, kept in traces.items():
+        reference.choices[number] = [each.as_hint for each in kept.made if each.key[0] in in_doubt]
     return reference
 
 
@@ -269,7 +281,7 @@ def _eager(
     if (boundary.autocast or dtype).itemsize >= 4 and quantises_activations(side):
         precision = for_quantised_activations(precision)
     reference = Reference(recording, None, precision, boundary.autocast)
-    reference.drifts = not all(call.as_at_first for call in recording.repeats)
+    reference.drifts = on_any_rank(not all(call.as_at_first for call in recording.repeats))
     reference.has_reset = side.subject.declared.reset is not Declaration.reset
     return reference, boundary, dtype
 
@@ -303,7 +315,7 @@ def _add_golden(
 
     reference.golden, note = golden()
     pairs = zip(reference.golden.every if reference.golden else (), eager.every, strict=False)
-    if not instead and any(course_of(ours.steps) != course_of(theirs.steps) for ours, theirs in pairs):
+    if on_any_rank(not instead and any(course_of(ours.steps) != course_of(theirs.steps) for ours, theirs in pairs)):
         # The pipeline chooses where no operator shows it, as in NumPy.
         instead = {(call.number, call.repeat): call.steps for call in eager.every}
         reference.golden, note = golden()

@@ -21,7 +21,9 @@ class Part(Struct, kw_only=True, omit_defaults=True):
 
 
 class Evidence(Part):
-    ran: Annotated[list[str], Meta(description="The runtimes that were entered: dynamo, inductor, package.")]
+    ran: Annotated[
+        list[str], Meta(description="The runtimes that were entered: dynamo, inductor, package, onnx, external.")
+    ]
     graphs: Count
     recompiles: Count
     graph_breaks: Count
@@ -240,6 +242,13 @@ class Ties(Part):
     sites: Annotated[list[TieSite], Meta(description="At most 50: those with the most admitted ties.")]
 
 
+class SnapshotUse(Part):
+    torch: Annotated[str, Meta(description="The version that the snapshot was taken on.")]
+    device: str
+    tensors: Annotated[Count, Meta(description="How many were compared with it.")]
+    used: Annotated[float, Meta(description="Measured over allowed, for the nearest limit.")]
+
+
 class Diagnosis(Part):
     stage: str | None
     subsystem: str | None
@@ -307,6 +316,8 @@ class Measured(Part, kw_only=True):
     metrics: Annotated[list[MetricValue] | None, Meta(description="Against full-precision eager.")] = None
     lossy_metrics: Annotated[list[MetricValue] | None, Meta(description="Of the lossy step alone, in eager.")] = None
     kernels: Kernels | None = None
+    snapshot: SnapshotUse | None = None
+    ranks: Annotated[Count | None, Meta(description="Processes for each side. The figures are rank 0's.")] = None
     ties: Annotated[Ties | None, Meta(description="Null where the model makes no discrete choice.")] = None
     picture: Picture | None = None
     provenance: Provenance | None = None

@@ -55,6 +55,8 @@ class Candidate:
         synchronize(side.subject.device)
         candidate.build_s = time.perf_counter() - started
         candidate.side = replace(side, model=_as_stand_in(built, side.model, example))
+        for runtime in candidate.watch.runtimes:
+            runtime.adopt(variant, candidate.side.model, side.subject.targets)
         return candidate
 
     @contextmanager

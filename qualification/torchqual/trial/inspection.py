@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from torchqual._util.errors import first_line
+from torchqual._util.ranks import from_each_rank, on_any_rank
 from torchqual.comparison.precision import TF32
 from torchqual.findings import CheckId, Finding, Kind, Note, Status
 from torchqual.judge import Judgement
@@ -31,12 +32,13 @@ def inspect_kernels(setup: Setup, started: Started, judgement: Judgement) -> Non
     wrong = next((each for each in judgement.failures if each.check in LOCATED and each.call), None)
     is_narrow = (precision.eps >= TF32.eps and precision is not TF32) or inspector.any_narrow
     inspector.in_force = (is_narrow if asked is None else asked) and bool(inspector.graphs or inspector.unmapped)
+    failing = min(filter(None, from_each_rank(wrong.call if wrong else None)), default=None)
     # Where eager could not repeat a call, as with a full cache, compiled code might end the process.
-    if inspector.graphs and asked is not False and (inspector.in_force or wrong) and not setup.reference.eager.error:
+    if inspector.graphs and asked is not False and (inspector.in_force or failing) and not setup.reference.eager.error:
         setup.keep(judgement)
         try:
             with _measuring(inspector, setup.subject.device):
-                _further_pass(setup, started, wrong.call if wrong else None)
+                _further_pass(setup, started, failing)
         except ModelError as error:
             judgement.add([Note(f"the pass in which kernels are judged ended early, with {error}")])
         except Exception as error:  # what the outputs showed still stands
@@ -67,9 +69,10 @@ def _further_pass(setup: Setup, started: Started, failing: int | None) -> None:
     candidate, graphs = started.candidate, started.candidate.inspector.graphs.values()
     _judge_calls(setup, started, _calls_to_repeat(setup, started, failing), failing)
     replaced = [graph.first_call for graph in graphs if graph.first_call and not graph.shapes]
-    if replaced and candidate.inspector.in_force and not (candidate.inspector.wrong or setup.reference.stateful):
+    last = max(from_each_rank(max(replaced, default=0)))
+    if last and candidate.inspector.in_force and not on_any_rank(candidate.inspector.wrong or setup.reference.stateful):
         with candidate.from_the_start():
-            _judge_calls(setup, started, list(range(1, max(replaced) + 1)), None)
+            _judge_calls(setup, started, list(range(1, last + 1)), None)
 
 
 def _judge_calls(setup: Setup, started: Started, numbers: list[int], failing: int | None) -> None:
@@ -99,7 +102,7 @@ def _calls_to_repeat(setup: Setup, started: Started, failing: int | None) -> lis
     first_of_shape = {shape_of(call): call.number for call in reversed(reference.eager.calls)}.values()
     first_of_graph = (graph.first_call or 1 for graph in inspector.graphs.values())
     numbers = {*first_of_shape, *first_of_graph} if inspector.in_force else set()
-    numbers |= {failing} if failing else set()
+    numbers = set().union(*from_each_rank(numbers), {failing} if failing else ())
     in_order = reference.stateful or reference.has_reset or setup.subject.declared.gradients
     return list(range(1, max(numbers) + 1)) if in_order else sorted(numbers)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchqual._util.hashing import hash_text, hash_tree
+from torchqual._util.ranks import from_each_rank, has_peers, on_any_rank
 from torchqual._util.tree import has_storage, tensors_in
 from torchqual.declare.subject import Route
 from torchqual.declare.target import Arguments
@@ -56,7 +57,7 @@ class Prober:
             exact = setup.eager.exact([call], self.route) if setup.variant.lossy else reference.eager
         except ModelError as error:
             raise RefusedError(f"eager raised {error}") from error
-        if degenerate and not self._as_finite_as_usual(exact):
+        if on_any_rank(degenerate and not self._as_finite_as_usual(exact)):
             raise RefusedError("eager is not finite there")
         side = replace(self.started.candidate.side, subject=setup.subject.routed(self.route))
         candidate = replace(self.started.candidate, side=side)
@@ -70,13 +71,14 @@ class Prober:
         findings = [finding for finding in judgement.findings if self._counts(finding, judgement, degenerate)]
         findings += map(kernel_finding, candidate.inspector.wrong[known:])
         findings += self._lossy_findings(reference.eager, exact, degenerate)
+        findings = [each for found in from_each_rank(findings) for each in found]
         gravest = min(findings, key=lambda finding: not finding.failed, default=None)
         if gravest and gravest.kind is Kind.NOTHING_COMPARED:
             raise RefusedError("eager returns nothing to compare there")
         return gravest and replace(gravest, call=None, point=label)
 
     def _reference(self, label: str, call: Arguments) -> Reference:
-        if self.shared is None:
+        if self.shared is None or has_peers():
             return self.setup.eager.reference([call], self.route)
         layouts = [tensor.stride() for tensor in tensors_in(call).values() if has_storage(tensor)]
         key = hash_text(repr((label, self.route, hash_tree(call), layouts)))

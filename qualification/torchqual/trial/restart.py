@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from torchqual._util.hashing import hash_tree
+from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Flat
 from torchqual.comparison import Bounds, compare
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Phase, Remark, check
@@ -91,9 +92,11 @@ def _remarks(id: CheckId, later: Restart) -> Iterator[Remark]:
         yield Finding(id, Kind.ERROR, f"{name} raised {error.text}", call=error.number, repeat=error.repeat)
         return
     if warm.start.packages_built:
-        yield Caveat(
-            CaveatKind.REBUILT_PACKAGE, f"{name} built the package again, so its time is not that of loading one"
-        )
+        text = f"{name} built the package again, so its time is not that of loading one"
+        yield Caveat(CaveatKind.REBUILT_PACKAGE, text)
+    if on_any_rank(warm.start.packages_built) or any(
+        each.builds_in_each_process for each in warm.candidate.watch.runtimes
+    ):
         yield from _against_eager(id, later, {CheckId.STRUCTURE, CheckId.FINITE, CheckId.ERROR})
         return
     for runtime in warm.candidate.watch.runtimes:
@@ -102,7 +105,7 @@ def _remarks(id: CheckId, later: Restart) -> Iterator[Remark]:
     if later.setup.reference.unrepeatable:
         return
     # Atomic additions in a backward pass give other bits each time, and an optimiser carries those into later outputs.
-    other_gradients = _gradients_hash(warm.recording) != later.cold.gradients
+    other_gradients = on_any_rank(_gradients_hash(warm.recording) != later.cold.gradients)
     trained = other_gradients and any(call.updates for call in warm.recording.calls)
     if other_gradients:
         yield from _against_eager(id, later, {CheckId.GRADIENTS, *([CheckId.ERROR] if trained else [])})
@@ -110,7 +113,7 @@ def _remarks(id: CheckId, later: Restart) -> Iterator[Remark]:
 
 
 def _against_eager(id: CheckId, later: Restart, checks: set[CheckId]) -> Iterator[Finding]:
-    if later.cold.sound:  # else the build's checks say it all
+    if not on_any_rank(not later.cold.sound):  # else the build's checks say it all
         judgement = later.setup.judge(later.warm.recording, later.warm.calls, later.warm.candidate)
         for finding in judgement.failures:
             if finding.check in checks and not (finding.numeric and later.setup.reference.target_is_random):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchqual._compat.dynamo import graph_breaks
 from torchqual._util.devices import release_memory
+from torchqual._util.ranks import from_each_rank, on_any_rank
 from torchqual.declare.subject import Route, Subject
 from torchqual.declare.target import Arguments
 from torchqual.declare.variant import Example, Variant
@@ -123,7 +124,7 @@ class Setup:
 
         first = judge(sides)
         first.ties = ties_of(sides.reference)
-        if counts or not may_be_ties(first, sides, self.subject.stepwise):
+        if counts or not on_any_rank(may_be_ties(first, sides, self.subject.stepwise)):
             return settled(first)
         self.progress(Stage("reading the candidate's choices", Blame.VARIANT_IF_FATAL))
         lead = lead_of(candidate, recording, calls, sides.reference)
@@ -146,13 +147,13 @@ class Setup:
         in_doubt = any(
             limit.basis is Basis.DIRECT or (limit.basis is Basis.RULE and limit.used < HOPELESS) for _, limit in missed
         )
-        if not (in_doubt and reference.golden):
+        if not on_any_rank(in_doubt and reference.golden):
             return first
         doubted = frozenset(each.output.path for each, _ in missed if each.check is CheckId.GRADIENTS)
-        if reference.drifts and any(each.repeat for each, _ in missed):
+        if on_any_rank(reference.drifts and any(each.repeat for each, _ in missed)):
             plan = reference.eager.plan
         else:
-            plan, calls = [], calls[: max(each.call for each, _ in missed)]
+            plan, calls = [], calls[: max(from_each_rank(max((each.call for each, _ in missed), default=1)))]
         noise = self.eager.noise(calls, route, plan, doubted)
         enough = sum(each.golden is not None for each in noise) >= NOISE_DRAWS / 2
         second = judge(replace(sides, noise=noise, resampled=enough))

@@ -16,6 +16,7 @@ from torchqual._compat.aoti import watch_package_builds
 from torchqual._compat.inductor import cache_counters, watch_cache_bypasses, watch_kernel_timing
 from torchqual._compat.profiler import allocations
 from torchqual._util.devices import synchronize
+from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import clone, drained
 from torchqual._util.turns import sharing_device, turn
 from torchqual.declare.subject import Side
@@ -115,7 +116,7 @@ def time_sides(
     for number in range(MOST_ROUNDS):
         for each in reversed(passes) if number % 2 else passes:
             each.time()
-        if number + 1 >= LEAST_ROUNDS and time.perf_counter() > deadline:
+        if number + 1 >= LEAST_ROUNDS and on_any_rank(time.perf_counter() > deadline):
             break
     return {each.name: each.timing() for each in passes}
 

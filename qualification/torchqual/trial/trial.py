@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torchqual._compat.dynamo import reset_compiler
+from torchqual._util.ranks import on_any_rank
 from torchqual.declare.runtime import Artifact
 from torchqual.declare.target import locate
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Remark, Status
@@ -64,7 +65,7 @@ def judge_started(setup: Setup, started: Started) -> Trial:
     for runtime in started.candidate.watch.runtimes:
         trial.judgement.add(runtime.remarks(ran) if runtime.name in ran else ())
     trial.judgement.add(_pipeline_remarks(setup, trial.started.recording))
-    if not trial.judgement.findings:
+    if not on_any_rank(trial.judgement.findings):
         trial.judgement.add(_unreached_artifacts(trial))
     return trial
 
@@ -90,6 +91,7 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
     )
     # A pipeline that samples uses more or fewer numbers once a tie has flipped.
     follows_eager |= reference.stepwise and not reference.target_is_random
+    follows_eager = not on_any_rank(not follows_eager)
 
     def counts(finding: Finding) -> bool:
         place = Place(finding.call or 0, finding.path or "", finding.check is CheckId.GRADIENTS)
@@ -99,13 +101,13 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
         return not finding.numeric or (place in draws and not draws[place].varies)
 
     shipped = setup.judge(started.recording, started.calls, started.candidate, counts=None if follows_eager else counts)
-    if draws and not shipped.failures:
+    if draws and not on_any_rank(shipped.failures):
         shipped.add(_distribution(setup, started))
     inspect_kernels(setup, started, shipped)
     inspector = started.candidate.inspector
     if follows_eager:
         return Trial(setup, started, shipped, inspector)
-    if shipped.failures:
+    if on_any_rank(shipped.failures):
         wrong = {(finding.call, finding.path) for finding in shipped.failures if finding.numeric}
         shipped.measured = [each for each in shipped.measured if (each.call, each.output.path) in wrong]
         return Trial(setup, started, shipped, inspector)

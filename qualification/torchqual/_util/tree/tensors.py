@@ -36,7 +36,7 @@ def plain_tensor(tensor: Tensor) -> Tensor:
 
 def other_facts(tensor: Tensor) -> dict[str, object]:
     """What a tensor holds beside its `plain_tensor`, by name."""
-    if _is_distributed(tensor):
+    if is_distributed(tensor):
         return {}
     if tensor.is_nested:
         return {"shapes": [tuple(piece.shape) for piece in tensor.unbind()]}
@@ -60,7 +60,7 @@ def other_facts(tensor: Tensor) -> dict[str, object]:
 
 def tensor_kind(tensor: Tensor) -> str | None:
     """None for an ordinary tensor, and for one that only waits to become one."""
-    if _is_distributed(tensor):
+    if is_distributed(tensor):
         return None
     if tensor.is_nested:
         return "nested tensor"
@@ -73,7 +73,7 @@ def tensor_kind(tensor: Tensor) -> str | None:
 
 def has_values(tensor: Tensor) -> bool:
     """False for a meta tensor, and for a wrapper that does not show what it wraps."""
-    if has_storage(tensor) or _is_distributed(tensor):
+    if has_storage(tensor) or is_distributed(tensor):
         return True
     if _is_wrapper(tensor):
         inner = inner_tensors(tensor)
@@ -116,7 +116,7 @@ def overlap(one: Tensor, other: Tensor) -> bool:
     return one.data_ptr() < end(other) and other.data_ptr() < end(one)
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor") or hasattr(tensor, "trigger_wait")
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchqual._compat.tensors import TorchDispatchMode, named_arguments, operator_name, pytree, writes_in_place
 from torchqual._util.tree import has_storage, host_copy
 from torchqual.record.bits import same_bits, sample_of
-from torchqual.record.choices.hints import Hints
+from torchqual.record.choices.hints import Hints, fingerprint
 from torchqual.record.choices.kinds import Choice, Rounding
 from torchqual.record.choices.operators import CHOOSING, choice_of
 from torchqual.record.choices.tally import SAMPLE, Tally
@@ -137,7 +137,16 @@ class EagerChoices(_Watching):
         own = host_copy(choice.chosen)
         chosen = own if other is None else host_copy(other)
         self.trace.made.append(
-            Made(key, chosen, None if other is None else own, scores, choice.eps, self.in_target(), led is not None)
+            Made(
+                key,
+                chosen,
+                None if other is None else own,
+                scores,
+                choice.eps,
+                self.in_target(),
+                led is not None,
+                fingerprint(choice),
+            )
         )
         self.room -= chosen.nbytes + sum(each.nbytes for each in scores.values())
         return other

@@ -35,6 +35,11 @@ class Made(NamedTuple):
     in_target: bool
     led: bool
     """Whether the candidate's choice was known."""
+    fingerprint: Tensor | None
+
+    @property
+    def as_hint(self) -> "Hint":
+        return Hint(self.chosen, self.fingerprint, self.key[1])
 
 
 @dataclass

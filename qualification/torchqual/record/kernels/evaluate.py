@@ -141,7 +141,9 @@ class Evaluation:
                 gains.append(2 * BFLOAT16)
             if not fp8 and (self.high is torch.float32 or self._uses_tf32):
                 gains.append(TF32)
-        return Rounding(last, least_step(dtype) if last else 0.0, max(gains))
+        # In 16 bits, the error of such a function is far below the least error of scale that counts.
+        may_agree = self.high is torch.float64 and any(map(operators.is_approximated, self.piece.steps))
+        return Rounding(last, least_step(dtype) if last else 0.0, max(gains), may_agree)
 
     def _operand_unit(self, step: Step, name: str) -> float:
         """An operator's own error is that of an exact one on operands that are off by this share."""

@@ -14,6 +14,7 @@ CURES = {
     "python_state_lost": "Keep that state in a buffer, or change it outside the target.",
     "not_swept": "Declare a `sweep`, with a `reset` if the model has state, or add inputs of other sizes.",
     "kernels_not_judged": "Remove the cause that it names, or add `bounds` that are tight enough for your task.",
+    "external_runtime": "Make sure that the variant loads the very file that ships.",
     "barely_compiled": "Remove the graph breaks that the report lists, or compile more of the model.",
     "other_backend": "Use Inductor, as `inductor()` does, unless this back end is the one that ships.",
     "recompiles": "The report names the value that changes; keep it fixed, or make it a tensor.",

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchqual._util.devices import release_memory
+from torchqual._util.ranks import on_any_rank
 from torchqual.declare.subject import Step, Subject
 from torchqual.declare.target import Arguments
 from torchqual.record.bits import same_bits
 from torchqual.record.choices.hints import Hints
 from torchqual.record.choices.modes import Guide
+from torchqual.record.choices.steps import course_of
 from torchqual.record.choices.trace import Hint, Site
-from torchqual.record.choices.watching import watching_eager
 from torchqual.record.observe import StepsByCall, observe
 from torchqual.record.recording import CallRecord
 from torchqual.record.reference import Reference, golden_step, reference_for
-from torchqual.record.steps import course_of
+from torchqual.record.watching import watching_eager
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Lead:
     """Whether the candidate's kernels were read."""
     free: bool = False
     """Whether golden makes the target's choices itself, so that its own flips count as noise."""
+    keep_choices: bool = False
 
 
 class Followed(NamedTuple):
@@ -58,7 +60,16 @@ def follow(subject: Subject, step: Step, calls: list[Arguments], lead: Lead) -> 
         release_memory()
         eager = subject.side(step)
         golden = functools.partial(subject.side, golden_step(eager, step), golden=True)
-        return reference_for(eager, golden, calls, lead.plan, guides=guides, instead=instead, free=lead.free)
+        return reference_for(
+            eager,
+            golden,
+            calls,
+            lead.plan,
+            guides=guides,
+            instead=instead,
+            free=lead.free,
+            keep_choices=lead.keep_choices,
+        )
 
     if not any(lead.steps.values()):
         return Followed(reference_with(), 0)
@@ -71,7 +82,7 @@ def follow(subject: Subject, step: Step, calls: list[Arguments], lead: Lead) -> 
     reference = reference_with()
     pairs = list(zip(reference.eager.every, led.every, strict=False))
     unwatched = sum(_discrete_differences(own, theirs) for own, theirs in pairs)
-    if any(course_of(own.steps) != course_of(theirs.steps) for own, theirs in pairs):
+    if on_any_rank(any(course_of(own.steps) != course_of(theirs.steps) for own, theirs in pairs)):
         return Followed(reference_with(lead.steps), max(unwatched, 1))
     for theirs in [theirs for own, theirs in pairs if _discrete_differences(own, theirs)]:
         for recording in filter(None, (reference.eager, reference.golden)):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchqual._compat.kernels.maps import Step
+from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import has_storage, host_copy
 from torchqual.declare.target import Arguments
 from torchqual.judge.sides import has_steps
@@ -33,19 +34,23 @@ MOST_ELEMENTS = 2**20
 
 
 def lead_of(candidate: Candidate, recording: Recording, calls: list[Arguments], reference: Reference) -> Lead:
-    varies = reference.drifts or not all(call.as_at_first for call in recording.repeats)
+    varies = on_any_rank(reference.drifts or not all(call.as_at_first for call in recording.repeats))
     plan = reference.eager.plan if varies else []
     records = {(call.number, call.repeat): call for call in recording.every[: len(calls) + len(plan)]}
     sites = frozenset(each.site for each in reference.sites if each.in_doubt)
     hints = {place: list(_in_results(call)) for place, call in records.items()}
     # Where eager could not repeat a call, as with a full cache, compiled code might end the process.
     readable = bool(candidate.inspector.graphs) and not reference.eager.error
-    if readable and any(each.in_doubt and each.in_target for each in reference.sites):
+    if on_any_rank(readable and any(each.in_doubt and each.in_target for each in reference.sites)):
         graphs = [each for each in candidate.inspector.graphs.values() if each.first_call]
         runs = [each.runs for each in graphs]
         read = _read_kernels(candidate, calls, plan)
         is_declared = reference.eager.operators is not None
-        if plan and is_declared and any(each.runs == before for each, before in zip(graphs, runs, strict=True)):
+        if (
+            plan
+            and is_declared
+            and on_any_rank(any(each.runs == before for each, before in zip(graphs, runs, strict=True)))
+        ):
             with candidate.from_the_start():
                 read = _read_kernels(candidate, calls, plan)
         hints = {place: found + read.get(place, []) for place, found in hints.items()}

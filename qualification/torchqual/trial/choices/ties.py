@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from torchqual._util.ranks import on_any_rank
 from torchqual.findings import Caveat, CaveatKind, Kind, Note
 from torchqual.judge import Judgement, Sides, judge
 from torchqual.judge.sides import listed
@@ -56,7 +57,7 @@ def judge_following(
     unseen = [
         each.site for each in second.reference.sites if each.in_target and not each.led and each.site in lead.sites
     ]
-    if not (second.failures and unseen and not lead.from_kernels):
+    if not on_any_rank(second.failures and unseen and not lead.from_kernels):
         return second
     # Its flips cannot be told from faults, so they are allowed as far as golden's own go.
     free = judged(replace(lead, sites=frozenset(), free=True))

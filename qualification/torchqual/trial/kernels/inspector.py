@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from torchqual._compat.kernels.maps import KernelMap
+from torchqual._util.ranks import has_peers, on_any_rank
 from torchqual._util.tree import host_copy, map_tensors
 from torchqual.judge.kernels import KernelEvidence
 from torchqual.record.kernels.operators import dtype_of, is_narrow
@@ -74,7 +75,7 @@ class Inspector:
     @contextmanager
     def judging(self, *, call: int | None = None, every_run: bool = False) -> Iterator[None]:
         """Each graph is judged once for each shape, or in `every_run` until a kernel is wrong."""
-        self.wanted = (self.in_force or every_run) and not self.wrong
+        self.wanted = (self.in_force or every_run) and not on_any_rank(self.wrong)
         self._call, self._every_run = call, every_run
         try:
             yield
@@ -128,8 +129,9 @@ class Inspector:
 
     def _found(self, fault: Fault) -> bool:
         """Says whether to look for more in this run."""
+        # An observed run repeats the graph's collectives, so no rank may stop before the others.
         modules = [full_name(path, self.modules) for path in fault.kernel.modules]
-        kernel, self.wanted = replace(fault.kernel, modules=modules, call=self._call), False
+        kernel, self.wanted = replace(fault.kernel, modules=modules, call=self._call), has_peers()
         size = sum(each.nbytes for each in (*fault.given.values(), fault.actual) if isinstance(each, Tensor))
         if not self.wrong and size <= MOST_KEPT_BYTES:
             given, actual = map_tensors(host_copy, (fault.given, fault.actual))

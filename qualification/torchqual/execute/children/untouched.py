@@ -7,15 +7,18 @@ import io
 import multiprocessing
 import os
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 from unittest.mock import patch
 
 import cloudpickle
 import torch
 
+from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Route
 from torchqual.declare.target import Arguments
+from torchqual.execute.children.context import with_declaration
 from torchqual.execute.job import Job
 from torchqual.execute.work import load_setup
 from torchqual.record.recording import Recording
@@ -23,8 +26,7 @@ from torchqual.record.reference import Reference
 from torchqual.trial.choices.following import Followed, Lead
 from torchqual.trial.eager import Eager
 
-_served: list[Eager] = []
-"""In that process only."""
+TEARDOWN_S = 30
 
 
 class UntouchedEager(Eager):
@@ -32,7 +34,10 @@ class UntouchedEager(Eager):
 
     def __init__(self, job: Job) -> None:
         self._environment = dict(os.environ)
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _load, (job,))
+        context = multiprocessing.get_context("spawn")
+        self._ours, self._theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(job, self._theirs))
+        self._has_fixtures = job.host is not None
 
     def reference(self, calls: list[Arguments], route: Route) -> Reference:
         return self._ask("reference", calls, route)
@@ -48,18 +53,38 @@ class UntouchedEager(Eager):
     ) -> list[Reference]:
         return self._ask("noise", calls, route, plan, gradients)
 
+    def close(self) -> None:
+        self._ours.close()
+        if self._has_fixtures and self._process.pid:
+            self._process.join(TEARDOWN_S)
+
     def _ask(self, method: str, *arguments: Any) -> Any:
-        with patch.dict(os.environ, self._environment, clear=True):  # a variant may switch code by a variable too
-            answer = self._pool.submit(_answer, method, _packed(arguments))
-        return _unpacked(answer.result())
+        if self._process.pid is None:
+            with patch.dict(os.environ, self._environment, clear=True):  # a variant may switch code by a variable too
+                self._process.start()
+            self._theirs.close()
+        try:
+            self._ours.send_bytes(_packed((method, arguments)))
+            answer, error = _unpacked(self._ours.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise RuntimeError("the process for further eager calls has ended; the log may say why") from None
+        if error:
+            raise error
+        return answer
 
 
-def _load(job: Job) -> None:
-    _served.append(load_setup(job).eager)
+def _serve(job: Job, connection: Connection) -> None:
+    def answer(declared: type[Declaration]) -> None:
+        eager = load_setup(job, declared).eager
+        with suppress(EOFError):
+            while True:
+                method, arguments = _unpacked(connection.recv_bytes())
+                try:
+                    connection.send_bytes(_packed((getattr(eager, method)(*arguments), None)))
+                except Exception as error:
+                    connection.send_bytes(_packed((None, error)))
 
-
-def _answer(method: str, arguments: bytes) -> bytes:
-    return _packed(getattr(_served[0], method)(*_unpacked(arguments)))
+    with_declaration(job, answer, role="eager")
 
 
 def _packed(value: Any) -> bytes:

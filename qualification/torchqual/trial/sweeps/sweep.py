@@ -11,9 +11,9 @@ from torchqual.declare.space import Sweep
 from torchqual.declare.subject import Route
 from torchqual.declare.target import Arguments
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Phase, Remark, Status, check
-from torchqual.trial.points import landmarks, sized_input
 from torchqual.trial.probe import Prober, why_no_further_inputs
-from torchqual.trial.search import Search
+from torchqual.trial.sweeps.points import landmarks, sized_input
+from torchqual.trial.sweeps.search import Search
 from torchqual.trial.trial import Trial
 
 ID = CheckId.SWEEP

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchqual._compat.tensors import FORWARD_HOOKS
 from torchqual._util.devices import release_memory
+from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Branch
 from torchqual.declare.subject import Side, Step, Subject
 from torchqual.declare.target import locate
@@ -69,7 +70,7 @@ def watch_again(eager: Recording, subject: Subject, step: Step, unchanged: list[
         theirs.as_at_first &= ours.as_at_first or not stepped  # labels may hide that the model has state
     watched = any(call.trace and (call.trace.made or call.trace.draws) for call in recording.every)
     stepwise = any(call.steps for call in recording.calls)
-    drifts |= stepwise and not all(call.as_at_first for call in recording.repeats)
+    drifts |= on_any_rank(stepwise and not all(call.as_at_first for call in recording.repeats))
     return Seen(watched, stepwise, for_choices, drifts)
 
 

@@ -17,8 +17,8 @@ from torchqual.declare.space import Sweep
 from torchqual.declare.target import Arguments
 from torchqual.findings import Finding, Kind
 from torchqual.record.calling import name_arguments
-from torchqual.trial.points import Point, fills, planned, simpler, varied
 from torchqual.trial.probe import Prober, RefusedError
+from torchqual.trial.sweeps.points import Point, fills, planned, simpler, varied
 
 SHRINK_TRIALS = 40
 

@@ -1,0 +1,1 @@
+"""What runs in a child process around its phase."""

@@ -1,0 +1,1 @@
+"""Results that are kept from one run, to judge those of a later torch, driver or GPU."""
