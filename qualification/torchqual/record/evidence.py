@@ -19,7 +19,10 @@ from torchqual.runtimes import new_runtimes
 
 COMPILED_SPAN, TARGET_SPAN = "torchqual::compiled", "torchqual::target"
 # Wrappers allocate, copy and view for reasons of their own, so these say nothing about where the model ran.
-HOUSEKEEPING = ("empty", "clone", "copy_", "contiguous", "detach", "to", "_to_copy", "view", "permute", "alias")
+HOUSEKEEPING = (
+    *("empty", "clone", "copy_", "contiguous", "detach", "to", "_to_copy", "view", "permute", "alias"),
+    *("resolve_conj", "resolve_neg", "lift_fresh"),  # on the way to NumPy and back
+)
 
 
 class Watch:
