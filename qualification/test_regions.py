@@ -31,6 +31,7 @@ class WanRegions(WanTraining):
 
 
 class ShardedWanRegions(WanTraining):
+    ranks = None if torch.cuda.device_count() == 1 else 2  # two ranks cannot share a GPU
     variants = {
         "feed_forward": regions("blocks", scope="feed_forward", recompile_limit=1),
         "block": Variant(regions("blocks", recompile_limit=1), needs=Hardware("cuda")),  # for its build time only
@@ -40,5 +41,5 @@ class ShardedWanRegions(WanTraining):
         return shard(super().model(device), device)
 
     def golden(self, device: torch.device) -> Any:
-        """Unsharded, since FSDP keeps copies of the weights that a cast would miss."""
+        """Unsharded, which gives the same gradients, since every rank has the same batches."""
         return super().model(device)

@@ -97,6 +97,29 @@ def test_a_small_fault_of_both_builds_shows_in_the_values():
     assert kinds(judged(declare(lambda: nn.Dropout(0.5)), planted(lambda f, x: f(x) * 1.01))) == {("error", "values")}
 
 
+@torch.library.custom_op("toys::fused_attention", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def fused_attention(x: torch.Tensor, dropout_p: float, order: int) -> torch.Tensor:
+    return x * (torch.rand(x.shape) > dropout_p).roll(order, 0) / (1 - dropout_p)
+
+
+fused_attention.register_fake(lambda x, dropout_p, order: torch.empty_like(x))
+
+
+def test_attention_kernels_that_draw_other_masks_are_compared_as_plain_attention():
+    """As on a GPU, where a compiled model may get another attention kernel than eager."""
+
+    def attend(x, order=0, gain=1.0):
+        fused = torch.backends.cuda.flash_sdp_enabled()
+        return gain * (fused_attention(x, 0.2, order) if fused else nn.functional.dropout(x, 0.2)).tanh()
+
+    declared = declare(lambda: attend, lambda: [torch.randn(32, 16)])
+    right = judged(declared, lambda model, example: traced(lambda x: attend(x, 1)))
+    assert (right.findings, caveats(right)) == ([], {"random_draws"})
+    assert kinds(judged(declared, lambda model, example: traced(lambda x: attend(x, 1, 1.001)))) == {
+        ("error", "values")
+    }
+
+
 def test_a_stream_that_cannot_be_aligned_is_incomplete():
     found = judged(declare(lambda: nn.Dropout(0.5)), planted(lambda f, x: (torch.rand(1), f(x))[1]))
     assert (found.failures, kinds(found)) == ([], {("error", "random")})

@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import types
+from itertools import combinations
 
 import pytest
 import torch
 from torch import nn
 
 from torchqual._util.tree import clone, flatten, map_tensors, replace_tensors, tensors_in
+from torchqual._util.tree.tensors import overlap, overlapping_pairs
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -93,3 +95,11 @@ def test_a_clone_keeps_shared_storage_and_conjugates():
     first, part, conjugate = clone((whole, whole[1:], whole.conj()))
     assert part.data_ptr() == first[1:].data_ptr() != whole[1:].data_ptr()
     assert torch.equal(conjugate, whole.conj())
+
+
+def test_the_sweep_over_addresses_finds_each_overlapping_pair():
+    whole, generator = torch.arange(200.0), torch.Generator().manual_seed(0)
+    spans = torch.randint(100, (30, 2), generator=generator).tolist()
+    views = {f"{index:02}": whole[start : start + length // 8] for index, (start, length) in enumerate(spans)}
+    expected = [(one, other) for one, other in combinations(views, 2) if overlap(views[one], views[other])]
+    assert overlapping_pairs(views) == expected != []

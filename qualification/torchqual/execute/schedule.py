@@ -1,6 +1,5 @@
 """Runs each phase of each variant once, and keeps its result on disk."""
 
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import psutil
 import torch
 from filelock import FileLock, Timeout
 
@@ -20,6 +18,7 @@ from torchqual._compat.settings import read_settings
 from torchqual._util.devices import frozen_heap
 from torchqual._util.errors import first_line
 from torchqual._util.files import private_folder
+from torchqual._util.limits import available_bytes, usable_cores
 from torchqual._util.process import log_tail
 from torchqual.declare.subject import Subject
 from torchqual.execute.caches import add_to_cache, carried_cache
@@ -252,7 +251,7 @@ class Scheduler:
 
 def default_jobs(device: torch.device) -> int:
     """As many children as cores and memory allow."""
-    limits = [len(os.sched_getaffinity(0)), psutil.virtual_memory().available // (3 * GIB)]
+    limits = [usable_cores(), available_bytes() // (3 * GIB)]
     if device.type == "cuda":
         limits.append(_free_bytes(device) // child_bytes(0))
     return max(1, min(limits))

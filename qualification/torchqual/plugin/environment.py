@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from torchqual._util.devices import triton_version
+from torchqual._util.limits import usable_cores
 from torchqual._util.report_files import PAGE, RECORD
 from torchqual._util.version import __version__
 from torchqual.report.model import Environment
@@ -57,7 +58,7 @@ def describe_environment(device: torch.device, root: Path, report: Path | None =
     driver = _output(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"], root) if on_gpu else None
     return Environment(
         device_name=torch.cuda.get_device_name(device) if on_gpu else _processor(),
-        cores=len(os.sched_getaffinity(0)),
+        cores=usable_cores(),
         driver=driver and driver.split()[0],
         cuda=torch.version.cuda,
         torch=str(torch.__version__),

@@ -6,7 +6,6 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import combinations
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +14,8 @@ from torchqual._util.devices import is_out_of_memory, random_position, seed_ever
 from torchqual._util.errors import PackageError, UnsupportedTorchError, first_line
 from torchqual._util.hashing import hash_text
 from torchqual._util.ranks import from_each_rank, leave, on_any_rank
-from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, overlap, snapshot, tensors_in
+from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, snapshot, tensors_in
+from torchqual._util.tree.tensors import overlapping_pairs
 from torchqual._util.turns import turn
 from torchqual.declare.subject import Side
 from torchqual.declare.target import Arguments, modules_of, weights_of
@@ -245,7 +245,7 @@ def _describe_arguments(record: CallRecord, dense: dict[str, Tensor], before: Fl
     tensors = {id(tensor) for tensor in real}
     record.layouts = {path: Layout(tuple(tensor.shape), tensor.stride()) for path, tensor in dense.items()}
     record.scalars = {path: _scalar(leaf) for path, leaf in before.items() if id(dense.get(path)) not in tensors}
-    record.overlapping = [(one, other) for one, other in combinations(dense, 2) if overlap(dense[one], dense[other])]
+    record.overlapping = overlapping_pairs(dense)
     floats = [tensor for tensor in before.tensors().values() if tensor.is_floating_point() and tensor.numel()]
     sizes = [float(tensor.float().nan_to_num(0, 0, 0).square().mean().sqrt()) for tensor in floats]
     record.input_rms = min(sizes, default=0.0)

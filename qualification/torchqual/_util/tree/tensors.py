@@ -1,5 +1,6 @@
 """The values and the memory of any kind of tensor."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -108,12 +109,26 @@ def overlap(one: Tensor, other: Tensor) -> bool:
     """Whether the stretches of memory that two tensors span have a byte in common."""
     if not (has_storage(one) and has_storage(other)) or one.device != other.device:
         return False
+    return one.data_ptr() < _end(other) and other.data_ptr() < _end(one)
 
-    def end(tensor: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.itemsize
 
-    return one.data_ptr() < end(other) and other.data_ptr() < end(one)
+def overlapping_pairs(tensors: Mapping[str, Tensor]) -> list[tuple[str, str]]:
+    """By one sweep over their addresses, since a call may have thousands."""
+    spans = [
+        (str(each.device), each.data_ptr(), _end(each), name) for name, each in tensors.items() if has_storage(each)
+    ]
+    pairs: list[tuple[str, str]] = []
+    still_open: list[tuple[str, int, str]] = []
+    for device, start, end, name in sorted(spans):
+        still_open = [each for each in still_open if each[0] == device and each[1] > start]
+        pairs += [(min(name, other), max(name, other)) for _, _, other in still_open]
+        still_open.append((device, end, name))
+    return sorted(pairs)
+
+
+def _end(tensor: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def is_distributed(tensor: Tensor) -> bool:
