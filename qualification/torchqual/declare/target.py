@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -131,7 +131,7 @@ def intercept(owner: Any, name: str, around: Callable[[Call, tuple[Any, ...], di
 
 @contextmanager
 def intercept_targets(
-    model: Any, targets: Sequence[str], around: Callable[[str, Call, tuple[Any, ...], dict[str, Any]], Any]
+    model: Any, targets: Sequence[str], around: Callable[[str, Call, tuple[Any, ...], Mapping[str, Any]], Any]
 ) -> Iterator[set[str]]:
     """`intercept` for each target, with its name first. One that another target calls passes straight through.
 
@@ -140,7 +140,7 @@ def intercept_targets(
     called: set[str] = set()
     running: list[str] = []
 
-    def outermost(target: str, method: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def outermost(target: str, method: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         called.add(target)
         if running:
             return method(*args, **kwargs)

@@ -9,7 +9,7 @@ from torchqual.declare.runtime import Artifact, Observer, Runtime
 from torchqual.declare.target import Call
 from torchqual.declare.variant import Example
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Remark
-from torchqual.recipes.onnx.model import OnnxModel, name_of
+from torchqual.recipes.onnx.model import Feeds, OnnxModel, name_of
 from torchqual.runtimes.contracts import ranges_of, space_of
 
 
@@ -17,13 +17,13 @@ class OnnxRuntime(Runtime):
     name = "onnx"
 
     def __init__(self) -> None:
-        self.first_feeds: dict[OnnxModel, dict[str, Any]] = {}
+        self.first_feeds: dict[OnnxModel, Feeds] = {}
 
     @contextmanager
     def watching(self, observer: Observer) -> Iterator[None]:
         run = OnnxModel.run
 
-        def running(model: OnnxModel, feeds: dict[str, Any]) -> Any:
+        def running(model: OnnxModel, feeds: Feeds) -> Any:
             if model not in self.first_feeds:
                 self.first_feeds[model] = {name: array.copy() for name, array in feeds.items()}
             return run(model, feeds)

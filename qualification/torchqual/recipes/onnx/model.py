@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from torchqual._compat.tensors import pytree
@@ -22,6 +23,7 @@ from torchqual.recipes.packages.handle import register_result_type
 KEY, FORMAT = "torchqual", 1
 """In the file's own metadata."""
 Provider = str | tuple[str, dict[str, str]]
+Feeds = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,10 @@ class OnnxModel:
         ]
         return pytree.tree_unflatten(leaves, self._result)
 
-    def run(self, feeds: dict[str, Any]) -> list[Any]:
+    def run(self, feeds: Feeds) -> list[Any]:
         return self._session.run(None, feeds)
 
-    def nodes_by_provider(self, feeds: dict[str, Any]) -> Counter[str]:
+    def nodes_by_provider(self, feeds: Feeds) -> Counter[str]:
         """Who really runs the graph. ONNX Runtime gives the CPU each node that another provider cannot take."""
         with tempfile.TemporaryDirectory() as folder:
             session = self._open(profile=Path(folder, "profile"))

@@ -20,7 +20,7 @@ from torchqual.record.kernels import operators, widening
 from torchqual.record.kernels.operators import Role, is_fp8, is_narrow, role_of
 from torchqual.record.kernels.pieces import Piece
 
-Apply = Callable[[Step, dict[str, Any]], Any]
+Apply = Callable[[Step, Mapping[str, Any]], Any]
 BFLOAT16, TF32 = 2**-7, 2**-9
 FP32_UNITS = 16
 """A kernel computes in fp32 with fused and approximate instructions, so it has this many last places to spare."""
@@ -53,7 +53,7 @@ class Evaluation:
     def written(self) -> Tensor:
         """Call it first: it also learns the dtypes, and the lengths of the sums."""
 
-        def apply(step: Step, values: dict[str, Any]) -> Any:
+        def apply(step: Step, values: Mapping[str, Any]) -> Any:
             result = self._call(step, values)
             self.dtypes[step.name] = _dtypes(result)
             operands, results = _tensors([values[name] for name in step.reads]), _tensors(result)
@@ -72,7 +72,7 @@ class Evaluation:
     def scaled(self, changed: Step, factor: float) -> Tensor:
         """At the higher precision, with one step's result multiplied."""
 
-        def apply(step: Step, values: dict[str, Any]) -> Any:
+        def apply(step: Step, values: Mapping[str, Any]) -> Any:
             result = self._call_wide(step, values)
             is_changed = step is changed and _is_inexact(result) and not is_fp8(result.dtype)
             return result.to(torch.promote_types(result.dtype, self.high)) * factor if is_changed else result
@@ -87,7 +87,7 @@ class Evaluation:
         shaker = _Shaker(sample // 2, -1 if sample % 2 else 1, self.high)
         shaken: dict[tuple[str, float], Any] = {}
 
-        def apply(step: Step, values: dict[str, Any]) -> Any:
+        def apply(step: Step, values: Mapping[str, Any]) -> Any:
             role, operands = role_of(step), {}
             for name in step.reads:
                 unit = 0.0 if role is Role.MOVES else max(self.pending.get(name, 0.0), self._operand_unit(step, name))
