@@ -31,3 +31,9 @@ def pytest_collection_finish():
 
     gc.collect()
     gc.freeze()
+
+
+def pytest_runtest_setup():
+    """And with all that earlier tests imported or compiled."""
+    gc.collect()
+    gc.freeze()

@@ -67,7 +67,7 @@ def test_an_eager_step_within_a_pipeline_is_no_pass():
 
     found = trial(declare(run=rollout), every_other)
     assert first(found.judgement, "kind", "call") == ("not compiled", 1)
-    assert found.started.recording.calls[0].evidence.eager_target_calls == [2, 4]
+    assert found.started.recording.calls[0].evidence.eager_target_calls == {"forward": [2, 4]}
 
 
 def test_replay_feeds_the_candidate_eagers_calls(tmp_path):
@@ -159,9 +159,8 @@ def test_a_variant_that_returns_no_model_says_so(build, message):
         judged(Net, build)
 
 
-def test_a_pipeline_that_returns_only_labels_gets_a_caveat_and_replay_sees_more(tmp_path):
+def test_labels_hide_no_error_with_replay_or_without(tmp_path):
     labels, off = {"run": lambda self, model, x: model(x).argmax(-1)}, planted(lambda f, x: f(x) + 1e-3)
-    hidden = judged(declare(**labels), off)
-    assert (kinds(hidden), caveats(hidden)) == (set(), {"discrete_outputs"})
+    assert first(judged(declare(**labels), off), "kind", "path") == ("values", "forward() from step 1")
     seen = judged(with_replay(Subject(declare(**labels, replay=True), CPU), tmp_path), off)
     assert (kinds(seen), caveats(seen)) == ({("error", "values")}, set())

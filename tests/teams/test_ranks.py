@@ -1,9 +1,16 @@
 """Sides that run as two processes on gloo."""
 
+import threading
+
 import psutil
 import pytest
 from manual import example
 from projects import UNTIMED, qualify, write
+
+from torchqual.execute import ranks
+from torchqual.execute.job import Folders, Job, Location
+from torchqual.execute.result import PhaseResult
+from torchqual.findings import CheckId, Finding, Kind, Phase
 
 SUITE = """
 from torch import distributed
@@ -65,3 +72,27 @@ def test_an_output_that_is_wrong_on_one_rank_is_put_on_it(ran):
 def test_one_ranks_crash_fails_its_variant_and_leaves_no_process(ran, folder):
     assert [(each.kind, each.rank) for each in ran.findings("crash")] == [("crash", 1)]
     assert not any(psutil.pid_exists(int(pid)) for pid in (folder / "pids.log").read_text().split())
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        PhaseResult(findings=[Finding(CheckId.COMPILED_CODE_RAN, Kind.ERROR, "raised")]),
+        PhaseResult(breakdown=Finding(None, Kind.TIMEOUT, "timed out")),
+    ],
+    ids=["raised", "hung"],
+)
+def test_a_rank_that_waits_for_a_broken_one_is_ended(result, tmp_path, monkeypatch):
+    def run(job, stop):
+        job.file("log").touch()
+        if job.rank.number:
+            return result
+        assert stop.wait(60)
+        return PhaseResult(breakdown=Finding(None, Kind.CRASH, "was cancelled"))
+
+    monkeypatch.setattr(ranks, "GRACE_S", 0.1)
+    folders = Folders(*[tmp_path] * 3)
+    job = Job(Phase.BUILD, Location([], []), "v", frozenset(), "cpu", {}, b"", {}, folders, tmp_path / "reference")
+    merged = ranks.run_ranks(job, 2, threading.Event(), run)
+    assert [(each.kind, each.rank, each.failed) for each in merged.stopped] == [(result.stopped[0].kind, 1, True)]
+    assert not merged.made_all_calls

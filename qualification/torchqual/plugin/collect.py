@@ -103,7 +103,9 @@ def host_of(item: pytest.Function) -> Host | None:
     if not (theirs or run_may_take_fixtures(item.cls)):
         return None
     node = "::".join([str(item.path), *class_of(item).nodeid.split("::")[1:]])
-    return Host(tuple(map(str, item.config.invocation_params.args)), node, item.name)
+    # pytest-cov erases its data before any option can be changed.
+    without_coverage = ["--no-cov"] if item.config.pluginmanager.has_plugin("pytest_cov") else []
+    return Host((*map(str, item.config.invocation_params.args), *without_coverage), node, item.name)
 
 
 def _parameters(item: pytest.Item) -> Mapping[str, Any]:

@@ -77,15 +77,22 @@ def watch_again(eager: Recording, subject: Subject, step: Step, unchanged: list[
 def _run(subject: Subject, step: Step, unchanged: list[Side], plan: list[int]) -> Recording | None:
     for watched in (True, False) if subject.stepwise else (True,):
         with suppress(ModelError):  # some operators refuse to be watched
-            release_memory()
-            side = unchanged.pop() if (reused := bool(unchanged)) else subject.side(step)
-            if reused:
-                side.reset()
-            if subject.stepwise and _has_hooks(side):
-                return None
-            return observe(side, side.calls(), plan=plan, watcher=watching_eager(side) if watched else None)
-        del side
+            return _observed(_as_new(subject, step, unchanged), plan, watched=watched)
     return None
+
+
+def _observed(side: Side, plan: list[int], *, watched: bool) -> Recording | None:
+    if side.subject.stepwise and _has_hooks(side):
+        return None
+    return observe(side, side.calls(), plan=plan, watcher=watching_eager(side) if watched else None)
+
+
+def _as_new(subject: Subject, step: Step, unchanged: list[Side]) -> Side:
+    if not unchanged:
+        release_memory()
+        return subject.side(step)
+    unchanged[0].reset()
+    return unchanged.pop()
 
 
 def _returns_more_than_floats(call: CallRecord) -> bool:

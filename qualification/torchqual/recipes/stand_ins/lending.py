@@ -36,7 +36,7 @@ def lending_stand_in(model: Any, target: str, replace: Callable[[Call], Call]) -
     twins = {id(loan.original): loan.twin for loan in loans}
     for loan in loans:
         earlier = {key: each for key, each in vars(loan.twin).items() if isinstance(each, LendingCall)}
-        vars(loan.twin).update({key: each.borrowing_from(twins) for key, each in earlier.items() if key != name})
+        vars(loan.twin).update({key: each.borrowing_from(twins) for key, each in earlier.items()})
     vars(node)[name] = LendingCall(getattr(owner, name), replace, loans)
     return twin
 
