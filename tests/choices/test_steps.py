@@ -104,6 +104,11 @@ def test_errors_that_add_up_over_the_steps_show_behind_a_rounding():
     assert [each.path for each in judged(declared, precise(lambda y: y + 0.0015)).failures] == ["output[0]"]
 
 
+def test_constant_tokens_are_no_blank_output_where_their_logits_are_judged():
+    declared = scored(lambda y: y + 9 * (torch.arange(19) == 3), run=lambda self, model, x: model(x).argmax(-1))
+    assert caveats(judged(declared, precise())) == set()
+
+
 def test_results_that_cannot_be_paired_leave_a_caveat():
     def hooked():
         model = Recurrent()

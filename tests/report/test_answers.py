@@ -75,7 +75,7 @@ def test_each_view_names_a_variant_that_is_not_faster():
     assert [pace_of(each.latency) for each in report.results] == ["faster", "no faster", "slower"]
     assert [line.rpartition(": ")[2] for line in text.pace_lines(report)] == ["Matting[slow]", "Matting[even]"]
     for view in ("\n".join(terminal.summary(report)), github.job_summary(report)):
-        assert view.count("(slower)") == view.count("(no faster)") == 1
+        assert view.count("(slower)") == view.count("(within noise)") == 1
     assert {each.variant for each in GPU.results if pace_of(each.latency) != "faster"} == {
         "feed_forward",
         "feed_forward_graphs",

@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 def ran(folder):
     write(folder, FAULTY)
     (folder / "test_manual.py").write_text(example("runtimes.md", "Encoder") + example("pytest.md", "Lookup"))
-    return qualify(folder, "-k", "not latency and not ([bf16] or [jit] or Wrong) or not benchmark")
+    return qualify(folder, "-k", "[onnx] or ([mine] and restart) or not benchmark")
 
 
 def test_the_manuals_examples_qualify(ran):
@@ -58,6 +58,7 @@ def test_an_onnx_file_is_swept_restarted_and_kept(ran, folder):
     assert (result.evidence.ran, result.startup.warm.same_bits) == (["onnx"], True)
     assert [span.greatest for span in result.ranges.values()] == [64]
     assert result.sweep.tried
+    assert not result.latency.memory_counted
     assert any("CPUExecutionProvider" in note for note in result.notes)
     model = pickle.loads(pickle.dumps(OnnxModel(folder / "encoder.onnx")))
     assert model(torch.ones(3, 32)).shape == (3, 64)

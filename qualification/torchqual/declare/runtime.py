@@ -61,6 +61,8 @@ class Runtime(Protocol):
     name: str
     builds_in_each_process: bool = False
     """Whether a later start may rightly give other bits, since nothing that it loads can be seen."""
+    own_memory: bool = False
+    """Whether it allocates where torch does not count."""
 
     def watching(self, observer: Observer) -> AbstractContextManager[object]:
         """A context in which the observer hears of all that this runtime compiles and runs."""

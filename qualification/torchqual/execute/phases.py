@@ -159,8 +159,12 @@ def start_again(work: PhaseWork) -> None:
         work.add(judgement)
         if measured.startup and job.checks & LATENCY_CHECKS:
             sides, calls = {"compiled": later.warm.candidate.side}, later.warm.calls
+            hides_memory = any(
+                each.own_memory for each in later.warm.candidate.watch.runtimes if each.name in later.cold.ran
+            )
             del later  # which would keep the candidate alive where both sides do not fit
             measured.latency = _time_calls(work, setup, sides, calls, cold.seconds)
+            measured.latency.memory_counted = not hides_memory
             judgement = Judgement()
             for check in (speed.eager_latency, speed.compiled_latency, speed.speedup_budget):
                 judgement.run(check, speed.TimedCalls(setup.subject.declared, measured.latency))

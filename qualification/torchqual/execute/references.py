@@ -64,6 +64,11 @@ def _failure_of(record: Callable[[], None], subject: Subject) -> PhaseResult | N
         text = f"{raised}, so there is nothing to compare with"
         if not subject.declared.gradients and _raised_in_backward(error):
             text += "; set `gradients = True` on a class whose `run` calls `backward`"
+        elif isinstance(error.__cause__, TypeError) and " argument" in str(error):
+            text += (
+                "; `run` is given each input whole, so define it to leave out a batch's labels, "
+                "and put any fixtures of its own after a `*`"
+            )
         return stopped(Kind.EAGER, text, log=traceback.format_exc(limit=-12))
     except pytest.skip.Exception as error:  # from `model` or `inputs`
         return stopped(Kind.DECLARATION, str(error), Status.SKIPPED)

@@ -20,7 +20,14 @@ def compiled_code_ran(sides: Sides) -> Iterator[Remark]:
         # Beyond eager's own calls, a model with state may have run out of room on either side.
         doubtful = reference.drifts and reference.eager.find(error.number, error.repeat) is None
         status = Status.INCOMPLETE if doubtful else Status.FAILED
-        yield Finding(ID, Kind.ERROR, f"raised {error.text}", call=error.number, repeat=error.repeat, status=status)
+        cure = (
+            "; it takes only what its first call had, unless `dynamic_shapes` or a bucket says more"
+            if error.refused
+            else ""
+        )
+        yield Finding(
+            ID, Kind.ERROR, f"raised {error.text}{cure}", call=error.number, repeat=error.repeat, status=status
+        )
     if reference.ran_compiled:
         yield Finding(
             ID, Kind.COMPILED_REFERENCE, "the eager side ran compiled code; `model` must return the eager model"

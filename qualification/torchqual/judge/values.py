@@ -74,7 +74,12 @@ def _blank_outputs(sides: Sides) -> Iterator[Remark]:
     elif blank:
         text = f"{listed(blank)}: empty or not finite on every call, so no value of it was compared"
         yield Caveat(CaveatKind.BLANK_OUTPUT, text)
-    elif by_path and not any(effects) and all(map(_is_constant, by_path.values())):
+    elif (
+        by_path
+        and not any(effects)
+        and not any(call.steps for call in calls)
+        and all(map(_is_constant, by_path.values()))
+    ):
         yield Caveat(CaveatKind.BLANK_OUTPUT, "each output holds one value throughout, so it can hardly show a fault")
 
 

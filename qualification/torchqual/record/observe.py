@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from torchqual._util.devices import is_out_of_memory, random_position, seed_everything, synchronize
-from torchqual._util.errors import PackageError, UnsupportedTorchError, first_line
+from torchqual._util.errors import ContractError, PackageError, UnsupportedTorchError, first_line
 from torchqual._util.hashing import hash_text
 from torchqual._util.ranks import from_each_rank, leave, on_any_rank
 from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, snapshot, tensors_in
@@ -90,7 +90,9 @@ def observe(
         except ModelError as error:
             if source is not None:
                 leave()
-            recording.error = Raised(str(error), *observer.position, is_out_of_memory(error))
+            recording.error = Raised(
+                str(error), *observer.position, is_out_of_memory(error), isinstance(error.__cause__, ContractError)
+            )
             if source is not None:
                 traceback.print_exception(error.__cause__)
                 return recording

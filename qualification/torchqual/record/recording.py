@@ -67,6 +67,8 @@ class Raised(NamedTuple):
     number: int
     repeat: int
     out_of_memory: bool
+    refused: bool = False
+    """Whether an exported program's contract did not admit the call."""
 
 
 @dataclass

@@ -39,7 +39,8 @@ def _latency_moved(point: Point, value: float, level: float) -> bool:
 
 
 def _start_moved(point: Point, value: float, level: float) -> bool:
-    return abs(value - level) > max(START_NOISE * max(value, level), START_NOISE_S)
+    """Two runs differ by more than two variants of one run do, since other builds share the machine."""
+    return abs(value - level) > 2 * max(START_NOISE * min(value, level), START_NOISE_S)
 
 
 class Figure(NamedTuple):

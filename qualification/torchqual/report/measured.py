@@ -159,6 +159,11 @@ class Latency(Part):
     speedup_quartiles: tuple[float, float]
     break_even_calls: Count | None
     interleaved: bool
+    memory_counted: Annotated[bool, Meta(description="False where the runtime allocates out of torch's sight.")] = True
+
+    @property
+    def compiled_bytes(self) -> int | None:
+        return self.compiled.peak_bytes if self.memory_counted else None
 
 
 class PackageFile(Part):

@@ -53,6 +53,8 @@ def schema() -> str:
 def _read_json(path: Path) -> Any:
     if not path.exists():
         raise ReportError(f"{path} does not exist")
+    if path.suffix == ".html":
+        raise ReportError(f"{path} is a page; give the JSON beside it, or their folder")
     if path.stat().st_size > MOST_BYTES:
         raise ReportError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, so it is not a torchqual report")
     try:

@@ -55,6 +55,7 @@ def summary(report: Report) -> list[str]:
         *text.cure_lines(report),
         *text.choice_lines(report),
         *text.slowdown_lines(report),
+        *text.kept_lines(report),
         *report.reasons,
         *text.difference_lines(report),
         *text.left_out(report),

@@ -85,7 +85,9 @@ def speedup(latency: Latency | None) -> str:
     if latency is None:
         return NONE
     pace = pace_of(latency)
-    return f"{latency.speedup:.2f}×" + ("" if pace is Pace.FASTER else f" ({pace})")
+    return (
+        f"{latency.speedup:.2f}×" + {Pace.FASTER: "", Pace.NO_FASTER: " (within noise)", Pace.SLOWER: " (slower)"}[pace]
+    )
 
 
 def model_names(results: list[Result]) -> dict[str, str]:
@@ -187,6 +189,18 @@ def choice_lines(report: Report) -> list[str]:
     return [*pace_lines(report), *([f"Beaten by another variant: {beaten}"] if beaten else [])]
 
 
+def kept_lines(report: Report) -> list[str]:
+    """What a pass rests on or left behind, and would otherwise go unnoticed."""
+    lines = []
+    for result in report.results:
+        if result.ties and result.ties.admitted and result.verdict is Verdict.QUALIFIED:
+            lines.append(f"{result.label}: {counted(result.ties.admitted, 'near tie')} admitted")
+        if result.snapshot:
+            lines.append(f"{result.label}: compared with its snapshot from torch {result.snapshot.torch}")
+        lines += [f"{result.label}: wrote {path}" for path in result.shipped or ()]
+    return lines[:10] + ([f"{len(lines) - 10} more such lines are in the report"] if lines[10:] else [])
+
+
 def place(slowdown: Slowdown) -> str:
     return f"{slowdown.file}:{slowdown.line}" if slowdown.file else ""
 
@@ -257,11 +271,18 @@ def speaks_for(report: Report) -> list[str]:
 
 def left_out(report: Report) -> list[str]:
     """What was deselected or could not be measured."""
-    checks = [check for result in report.results if result.verdict is not Verdict.SKIPPED for check in result.checks]
-    groups = {
-        f"checks {status}": [check.name for check in checks if check.status is status]
-        for status in (Status.DESELECTED, Status.SKIPPED, Status.NOT_MEASURED)
-    }
+    results = [result for result in report.results if result.verdict is not Verdict.SKIPPED]
+    groups: dict[str, list[str]] = {}
+    for status in (Status.DESELECTED, Status.SKIPPED, Status.NOT_MEASURED):
+        by_check: dict[str, list[str]] = {}
+        for result in results:
+            for name in dict.fromkeys(check.name for check in result.checks if check.status is status):
+                by_check.setdefault(name, []).append(result.label)
+        # Where a check was made for some variants, it matters which ones lack it.
+        made = {check.name for result in results for check in result.checks if check.status is Status.HELD}
+        groups[f"checks {status}"] = [
+            f"{name} (for {listed(labels, 2)})" if name in made else name for name, labels in by_check.items()
+        ]
     groups["shards run"] = [f"{run.shard[0]}/{run.shard[1]}" for run in report.runs if run.shard]
     groups["variants deselected"] = [each.split("::", 1)[-1] for each in report.deselected]
     return [f"{title}: {', '.join(dict.fromkeys(names))}" for title, names in groups.items() if names]

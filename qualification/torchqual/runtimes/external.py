@@ -15,6 +15,7 @@ from torchqual.findings import Caveat, CaveatKind, Remark
 
 class ExternalRuntime(Runtime):
     name = "external"
+    own_memory = True
 
     def __init__(self) -> None:
         self.entered: Call | None = None

@@ -15,6 +15,7 @@ from torchqual.runtimes.contracts import ranges_of, space_of
 
 class OnnxRuntime(Runtime):
     name = "onnx"
+    own_memory = True
 
     def __init__(self) -> None:
         self.first_feeds: dict[OnnxModel, Feeds] = {}

@@ -101,6 +101,8 @@ class OnnxModel:
         if missing := [name for name in wanted if name not in available]:
             raise DeclarationError(f"this ONNX Runtime has no {missing[0]}; give `providers` from {available}")
         options = runtime.SessionOptions()
+        # Or its threads go on spinning after a call, and slow down whatever the process does next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         try:

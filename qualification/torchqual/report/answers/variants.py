@@ -78,7 +78,8 @@ class Row:
             # As wide as the notch of a box plot: two medians differ if their notches are apart.
             spread = 3.16 * timing.iqr_s / math.sqrt(len(timing.samples_s)) / (result.latency.eager.median_s or 1)
             costs["latency"] = Cost.around(self.time_share or 0, LATENCY_NOISE, spread)
-            costs["memory"] = Cost.around(timing.peak_bytes, SIZE_NOISE)
+            if result.latency.memory_counted:
+                costs["memory"] = Cost.around(timing.peak_bytes, SIZE_NOISE)
         if result.startup:
             costs["cold"] = Cost.around(result.startup.cold_s, START_NOISE, START_NOISE_S)
             costs["warm"] = Cost.around(result.startup.warm_s, START_NOISE, START_NOISE_S)
