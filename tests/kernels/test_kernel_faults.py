@@ -17,8 +17,8 @@ from kernel_toys import (
 )
 from trials import caveats, declare, first, kinds, swept, trial
 
-from fixtures.kernel_faults import FAULTS
-from torchqual import Sweep, aoti, inductor, regions
+from fixtures.kernel_faults import FAULTS, aten
+from torchqual import Bounds, Sweep, aoti, inductor, regions
 from torchqual._compat.inductor import inductor_settings
 from torchqual.findings import CaveatKind, CheckId, Kind
 
@@ -142,3 +142,18 @@ def test_an_fp32_activation_far_below_zero_is_no_false_alarm():
     """There 1 + erf cancels, and what is left of the kernel's polynomial has one sign."""
     declared = declare(torch.nn.GELU, lambda: [torch.randn(256, 256) * 0.3 - 3], kernels=True)
     assert_all_judged(trial(declared, inductor()))
+
+
+def test_a_nan_that_a_kernel_loses_is_located():
+    def cleaning(graph):
+        for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
+            with graph.inserting_before(node):
+                kept = graph.call_function(aten.eq.Tensor, node.args * 2)
+                zeros = graph.call_function(aten.full.default, ([4], 0.0), {"dtype": torch.float32, "device": "cpu"})
+                node.args = (graph.call_function(aten.where.self, (kept, *node.args, zeros)),)
+
+    inputs = [torch.tensor([1.0, torch.nan, 2.0, 3.0])]
+    declared = declare(lambda: lambda x: x.tanh(), lambda: inputs, bounds=Bounds(finite=False))
+    assert not trial(declared, inductor()).judgement.findings
+    found = trial(declared, inductor(options={"post_grad_custom_post_pass": cleaning, "fx_graph_cache": False}))
+    assert (first(found.judgement, "kind"), found.inspector.wrong[0].operators) == ((Kind.NON_FINITE,), ["tanh"])

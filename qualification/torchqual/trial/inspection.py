@@ -36,6 +36,7 @@ def inspect_kernels(setup: Setup, started: Started, judgement: Judgement) -> Non
     # Where eager could not repeat a call, as with a full cache, compiled code might end the process.
     if inspector.graphs and asked is not False and (inspector.in_force or failing) and not setup.reference.eager.error:
         setup.keep(judgement)
+        inspector.seeks_nan = any(each.kind is Kind.NON_FINITE for each in judgement.failures)
         try:
             with _measuring(inspector, setup.subject.device):
                 _further_pass(setup, started, failing)

@@ -66,6 +66,18 @@ def broken_limit(
         raise
 
 
+def lost_nan(piece: Piece, given: Mapping[str, Any], actual: Tensor) -> str | None:
+    """NaN in a piece may stand for memory that nothing reads, so this only helps to locate a wrong output."""
+    if not actual.is_floating_point() or any(name_of(step).startswith("empty") for step in piece.steps):
+        return None
+    lost = _running(Evaluation(piece, given).written).to(actual.device).isnan() & ~actual.isnan()
+    return (
+        f"it gives a number at {lost.nonzero()[0].tolist()}, where its piece of the graph gives NaN"
+        if lost.any()
+        else None
+    )
+
+
 def _wrong_step(evaluation: Evaluation, envelope: Envelope) -> Broken | None:
     """A kernel that gives neither reference's bits is asked whether one of its steps has the wrong scale.
 

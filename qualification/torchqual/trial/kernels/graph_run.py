@@ -19,7 +19,7 @@ from torchqual.record.bits import same_bits
 from torchqual.record.kernels.operators import dtype_of
 from torchqual.record.kernels.pieces import Key, Piece, Pieces
 from torchqual.report.measured import WrongKernel
-from torchqual.trial.kernels.buffers import OUT_OF_MEMORY, Broken, UnjudgedError, broken_limit, wrong_kernel
+from torchqual.trial.kernels.buffers import OUT_OF_MEMORY, Broken, UnjudgedError, broken_limit, lost_nan, wrong_kernel
 
 
 class Fault(NamedTuple):
@@ -56,7 +56,7 @@ class GraphRun:
         self.seen: dict[Key, Any] = {}
         self.written_inputs: dict[str, object] = {}
         self.is_tuned, self.on_gpu, self.turn = is_tuned, False, ExitStack()
-        self.over = False
+        self.over = self.seeks_nan = False
         self.seconds = 0.0
         self.error: Exception | None = None
 
@@ -128,7 +128,8 @@ class GraphRun:
                 self.seen[key] = _as_traced(value, self.pieces.steps[sighting.step]) if is_copied else value
 
     def _judge(self, stop: int, piece: Piece, actual: object) -> None:
-        sighting, fault = piece.sighting, None
+        sighting = piece.sighting
+        fault: Broken | str | None = None
         given = {name: self.seen.get(key) for name, key in piece.given.items()}
         expected = dtype_of(self.pieces.steps[sighting.step])
         try:
@@ -141,12 +142,13 @@ class GraphRun:
             elif (piece.steps or given) and actual.numel():
                 self.coverage.buffers += 1
                 fault = broken_limit(piece, given, actual, functools.partial(self.coverage.note, stop, piece))
+                fault = fault or (lost_nan(piece, given, actual) if self.seeks_nan else None)
         except UnjudgedError as error:
             self.coverage.obstacles |= dict.fromkeys(sighting.stops, str(error))
             return
         self.coverage.judged.update(sighting.stops)
         if fault:
-            self.coverage.note(stop, piece, [fault.limit])
+            self.coverage.note(stop, piece, [fault.limit] if isinstance(fault, Broken) else [])
             self._report(piece, given, actual, fault)
 
     def _report(self, piece: Piece, given: Mapping[str, Any], actual: Tensor, fault: Broken | str) -> None:

@@ -47,6 +47,8 @@ class Inspector:
         self.unmapped = False
         self.in_force = False
         """Whether this variant's kernels are to be judged. Otherwise they are only searched for an error's source."""
+        self.seeks_nan = False
+        """Whether the output that is wrong differs from eager's in where it is finite."""
         self.wanted = False
         self.seconds, self.peak_bytes = 0.0, 0
         self.wrong: list[WrongKernel] = []
@@ -125,6 +127,7 @@ class Inspector:
         known.shapes.add(shape)
         known.pieces = known.pieces or Pieces(graph)
         self._runs.append(GraphRun(known.pieces, known.coverage, self._found, is_tuned=known.runs > 1))
+        self._runs[-1].seeks_nan = self._every_run and self.seeks_nan
         return self._runs[-1]
 
     def _found(self, fault: Fault) -> bool:
