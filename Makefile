@@ -14,7 +14,7 @@ test: $(VENV)/.installed
 	$(BIN)/pytest tests -n auto --dist loadgroup $(ARGS)
 
 test-newest: $(NEWEST)/.installed
-	$(NEWEST)/bin/python -m pytest tests -m internals $(ARGS)
+	$(NEWEST)/bin/python -m pytest tests -m internals -n auto --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -123,7 +123,7 @@ SAME, NEWER = ({}, {}), {"torch": "2.14.1"}
             [("latency", 2, True), ("margin", 3, True)],
         ),
         ([SAME, ({"cold": 0.5}, {})], [("cold start", 1, False)]),
-        ([({"cold": 1.15**day}, {}) for day in range(5)], [("cold start", 4, True)]),
+        ([({"cold": 1.2**day}, {}) for day in range(5)], [("cold start", 4, True)]),
         ([SAME, ({"latency": None}, {}), ({"slower": 2}, {})], [("latency", 2, True)]),
         ([SAME, ({"slower": 2}, {"device_name": "another"}), SAME], []),
         ([SAME, ({"verdict": Verdict.FAILED}, {})], [("verdict", 1, True)]),

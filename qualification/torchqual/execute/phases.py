@@ -59,7 +59,7 @@ def run_phase(work: PhaseWork) -> PhaseResult:
             PHASES[work.job.phase](work)
         except Exception as error:
             work.break_down(error)
-        work.enter(Stage("tearing the fixtures down", Blame.NOBODY))
+        work.enter(Stage("finishing", Blame.NOBODY))
 
     try:
         with_declaration(work.job, run)

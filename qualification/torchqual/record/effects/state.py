@@ -64,7 +64,7 @@ class State:
         """So that a further pass drifts no further from the other side than the first did."""
         parameters = self.parameters()
         with torch.no_grad():
-            for name in self.moved & self.trained:
+            for name in sorted(self.moved & self.trained):  # every rank gathers its shards in one order
                 parameters[name].copy_(self.untrained[name])
                 self.samples[name] = host_copy(sample_of(parameters[name]))
                 self.checksums |= self._checksums({name: parameters[name]})
