@@ -1,5 +1,6 @@
 """Choices that a pipeline makes from its target's results, and feeds back into it."""
 
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +8,7 @@ from choosing import precise, scored
 from PIL import Image
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration
-from trials import caveats, declare, first, judged, kinds, traced
+from trials import caveats, declare, first, judged, kinds, planted, traced
 
 from torchqual import inductor
 from torchqual.declare.target import stand_in
@@ -102,6 +103,15 @@ def test_errors_that_add_up_over_the_steps_show_behind_a_rounding():
     declared = scored(lambda y: y, rows=256, run=run)
     assert not judged(declared, precise()).findings
     assert [each.path for each in judged(declared, precise(lambda y: y + 0.0015)).failures] == ["output[0]"]
+
+
+@pytest.mark.parametrize(("bias", "gain", "passes"), [(1e-7, 8, True), (1e-7, 100, False), (3e-7, 0, False)])
+def test_steps_that_a_sampler_drives_a_little_apart_are_judged_one_by_one(bias, gain, passes):
+    def run(self, model, x):
+        return int(model(x + gain * model(x).double().mean().float()).isfinite().all())
+
+    found = judged(declare(nn.Tanh, lambda: [torch.randn(64, 16)], run=run), planted(lambda f, x: f(x) + bias))
+    assert kinds(found) == (set() if passes else {("error", "values")})
 
 
 def test_constant_tokens_are_no_blank_output_where_their_logits_are_judged():

@@ -38,6 +38,8 @@ class Lead:
     free: bool = False
     """Whether golden makes the target's choices itself, so that its own flips count as noise."""
     keep_choices: bool = False
+    step_by_step: bool = False
+    """Whether each step starts from the candidate's own arguments, so that no error adds up."""
 
 
 class Followed(NamedTuple):
@@ -73,6 +75,8 @@ def follow(subject: Subject, step: Step, calls: list[Arguments], lead: Lead) -> 
 
     if not any(lead.steps.values()):
         return Followed(reference_with(), 0)
+    if lead.step_by_step:
+        return Followed(reference_with(lead.steps), 0)
     side = subject.side(step)
     watcher = watching_eager(side, guides) if subject.watched else None
     led = observe(side, calls, plan=lead.plan, watcher=watcher, instead=lead.steps)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from torchqual._util.ranks import on_any_rank
-from torchqual.findings import Caveat, CaveatKind, Kind, Note
+from torchqual.findings import Caveat, CaveatKind, CheckId, Kind, Note
 from torchqual.judge import Judgement, Sides, judge
 from torchqual.judge.sides import listed
 from torchqual.record.observe import ModelError
@@ -15,6 +15,8 @@ from torchqual.report.measured import Ties, TieSite
 from torchqual.trial.choices.following import Followed, Lead, as_declared
 
 MOST_SITES = 50
+MOST_DRIFT = 4
+"""Times its limit."""
 UNWATCHED = "the pipeline, outside torch"
 
 
@@ -54,6 +56,14 @@ def judge_following(
     if (second := judged(lead)) is None:
         return settled(first)
     assert second.reference
+    if on_any_rank(_only_later_steps_drifted(second, sides)):
+        alone = judged(replace(lead, step_by_step=True))
+        if alone and not alone.failures and _only_later_steps_drifted(second, sides):
+            alone.ties = second.ties
+            alone.add(
+                [Note("the pipeline amplifies rounding, so each step was judged on the candidate's own arguments")]
+            )
+            return alone
     unseen = [
         each.site for each in second.reference.sites if each.in_target and not each.led and each.site in lead.sites
     ]
@@ -66,6 +76,18 @@ def judge_following(
     text = f"this runtime does not show the choices of {listed(map(str, unseen), 1)}, so flipped ties count as noise"
     free.add([Caveat(CaveatKind.CHOICES_UNSEEN, f"{text}, in which a fault could hide")])
     return free
+
+
+def _only_later_steps_drifted(judgement: Judgement, sides: Sides) -> bool:
+    """A sampler amplifies a few directions of the error, so samples of the noise say little of how far it goes."""
+    for finding in judgement.failures:
+        call = sides.candidate.find(finding.call or 1, finding.repeat)
+        if finding.kind is not Kind.VALUES or finding.check is not CheckId.ERROR:
+            return False
+        if call is None or len(call.steps or ()) < 2 or finding.path in call.outputs:
+            return False
+    used = (each.output.nearest.used for each in judgement.measured if each.output.nearest)
+    return bool(judgement.failures) and max(used, default=0.0) < MOST_DRIFT
 
 
 def ties_of(reference: Reference, unwatched: int = 0) -> Ties | None:
