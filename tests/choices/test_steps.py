@@ -1,6 +1,5 @@
 """Choices that a pipeline makes from its target's results, and feeds back into it."""
 
-
 import numpy as np
 import pytest
 import torch
