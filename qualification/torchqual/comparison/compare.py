@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchqual._util.tree import Flat, drained, flatten, plain_tensor
+from torchqual._util.tree.tensors import as_real
 from torchqual.comparison import channels, rule
 from torchqual.comparison.bounds import Bounds
 from torchqual.comparison.measure import Measurement, block_size, extremes, measure, parts
@@ -70,7 +71,7 @@ def _flattened(*results: Any) -> list[Flat]:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.atleast_1d(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+    return torch.atleast_1d(as_real(tensor))
 
 
 def _dtype(tensor: Tensor) -> str:

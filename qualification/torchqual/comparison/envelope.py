@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchqual._util.tree.tensors import as_real
 from torchqual.comparison.measure import block_size
 from torchqual.findings import Basis, Limit
 
@@ -171,7 +172,7 @@ class Envelope:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.atleast_1d(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+    return torch.atleast_1d(as_real(tensor))
 
 
 def _distance(actual: Tensor, written: Tensor, wide: Tensor) -> Tensor:

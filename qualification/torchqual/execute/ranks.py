@@ -12,7 +12,6 @@ import torch
 from torchqual._util.files import private_folder
 from torchqual.execute.job import Folders, Job, Rank
 from torchqual.execute.result import PhaseResult
-from torchqual.findings import Finding
 
 GRACE_S = 15
 """How long the other ranks may go on once one has broken down. They are most likely waiting for it."""
@@ -69,18 +68,14 @@ def _job_of(job: Job, rank: Rank) -> Job:
 
 def _merged(ended: dict[int, PhaseResult], count: int) -> PhaseResult:
     """`ended` is in the order of ending. Once a rank has broken down, the others only report its absence."""
-
-    def named(finding: Finding, number: int) -> Finding:
-        return replace(finding, rank=number)
-
     merged = PhaseResult(measured=ended[0].measured) if 0 in ended else PhaseResult()
     broken = [(number, result) for number, result in ended.items() if result.broke_off]
     # A process that died is the cause, although its supervisor may say so after a peer has noticed.
     broken.sort(key=lambda each: not each[1].died)
     counted = dict(broken[:1]) or dict(sorted(ended.items()))
     for number, result in counted.items():
-        merged.findings += [named(finding, number) for finding in result.findings]
-        merged.breakdown = result.breakdown and named(result.breakdown, number)
+        merged.findings += [replace(finding, rank=number) for finding in result.findings]
+        merged.breakdown = result.breakdown and replace(result.breakdown, rank=number)
         merged.caveats += result.caveats
         merged.notes += result.notes
     merged.short_of_memory = any(result.short_of_memory for result in ended.values())

@@ -52,7 +52,7 @@ class Scoring:
             yield Finding(check, Kind.BUDGET, text + worst, path=found.path, numeric=True)
 
 
-@check(CheckId.METRICS, Phase.BUILD, applies=lambda declared: getattr(declared.declaration, "metrics", ()))
+@check(CheckId.METRICS, Phase.BUILD, applies=lambda declared: declared.declaration.metrics)
 def metrics(scoring: Scoring) -> Iterator[Remark]:
     """Each task metric, over all inputs and against full-precision eager, is within its limit."""
     return scoring.findings(CheckId.METRICS)

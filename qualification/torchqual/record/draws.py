@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchqual._util.devices import seed_everything
 from torchqual._util.tree import clone, flatten, host_copy, plain_tensor
+from torchqual._util.tree.tensors import as_real
 from torchqual.declare.subject import Side
 from torchqual.declare.target import Arguments
 from torchqual.record.calling import call_with_gradients, name_arguments
@@ -84,8 +85,7 @@ def _draw(side: Side, call: Arguments, number: int, state: State) -> dict[Place,
 
 def _grid(tensor: Tensor, most: int) -> _Sample:
     """Evenly spaced elements along each axis, so that noise which an axis shares still shows."""
-    whole = plain_tensor(tensor)
-    whole = torch.view_as_real(whole.resolve_conj()) if whole.is_complex() else whole
+    whole = as_real(plain_tensor(tensor))
     steps = [1] * whole.ndim
     while math.prod(lengths := [-(-size // step) for size, step in zip(whole.shape, steps, strict=True)]) > most:
         steps[lengths.index(max(lengths))] += steps[lengths.index(max(lengths))] + 1  # odd, to meet every channel

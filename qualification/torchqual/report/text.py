@@ -189,6 +189,10 @@ def choice_lines(report: Report) -> list[str]:
     return [*pace_lines(report), *([f"Beaten by another variant: {beaten}"] if beaten else [])]
 
 
+def _first_ten(lines: list[str]) -> list[str]:
+    return lines[:10] + ([f"{len(lines) - 10} more such lines are in the report"] if lines[10:] else [])
+
+
 def kept_lines(report: Report) -> list[str]:
     """What a pass rests on or left behind, and would otherwise go unnoticed."""
     lines = []
@@ -198,7 +202,7 @@ def kept_lines(report: Report) -> list[str]:
         if result.snapshot:
             lines.append(f"{result.label}: compared with its snapshot from torch {result.snapshot.torch}")
         lines += [f"{result.label}: wrote {path}" for path in result.shipped or ()]
-    return lines[:10] + ([f"{len(lines) - 10} more such lines are in the report"] if lines[10:] else [])
+    return _first_ten(lines)
 
 
 def place(slowdown: Slowdown) -> str:
@@ -214,7 +218,7 @@ def slowdown_lines(report: Report) -> list[str]:
         for noun, (first, *others) in ((noun, each) for noun, each in sorts if each):
             where, more = f" at {place(first)}" if first.file else "", f" (and {len(others)} more)" if others else ""
             lines.append(f"{noun} in {result.label}{where}: {first.reason[:160]}{more}")
-    return lines[:10] + ([f"{len(lines) - 10} more such lines are in the report"] if lines[10:] else [])
+    return _first_ten(lines)
 
 
 def difference_lines(report: Report) -> list[str]:

@@ -35,6 +35,11 @@ def plain_tensor(tensor: Tensor) -> Tensor:
     return tensor.detach().as_subclass(Tensor)
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor's two parts on a last axis. Any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def other_facts(tensor: Tensor) -> dict[str, object]:
     """What a tensor holds beside its `plain_tensor`, by name."""
     if is_distributed(tensor):

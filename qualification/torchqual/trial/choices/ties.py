@@ -56,9 +56,9 @@ def judge_following(
     if (second := judged(lead)) is None:
         return settled(first)
     assert second.reference
-    if on_any_rank(_only_later_steps_drifted(second, sides)):
+    if on_any_rank(drifted := _only_later_steps_drifted(second, sides)):
         alone = judged(replace(lead, step_by_step=True))
-        if alone and not alone.failures and _only_later_steps_drifted(second, sides):
+        if alone and not alone.failures and drifted:
             alone.ties = second.ties
             alone.add(
                 [Note("the pipeline amplifies rounding, so each step was judged on the candidate's own arguments")]

@@ -72,8 +72,10 @@ def _what_changed(trial: Trial, stored: Description) -> str:
     identity = trial.setup.exact.identity
     today = {name: value[:DIGITS] for name, value in identity.weights.items()}
     weights = [name for name in today | stored.weights if today.get(name) != stored.weights.get(name)]
-    changes = ["the inputs" if identity.inputs != stored.inputs else "", weights and f"the weights {listed(weights)}"]
-    return " and ".join(each for each in changes if isinstance(each, str) and each)
+    changes = ["the inputs"] if identity.inputs != stored.inputs else []
+    if weights:
+        changes.append(f"the weights {listed(weights)}")
+    return " and ".join(changes)
 
 
 def _differences(job: Snapshotting, stored: Description, arrays: Arrays) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchqual._util.hashing import hash_text
 from torchqual._util.tree import Flat, plain_tensor
+from torchqual._util.tree.tensors import as_real
 from torchqual.record.bits import sample_of
 from torchqual.record.choices.steps import course_of, stacked
 from torchqual.record.recording import CallRecord
@@ -37,8 +38,7 @@ def leaves_of(call: CallRecord) -> Flat:
 
 
 def real(tensor: Tensor) -> Tensor:
-    whole = plain_tensor(tensor)
-    return torch.view_as_real(whole.resolve_conj()) if whole.is_complex() else whole
+    return as_real(plain_tensor(tensor))
 
 
 def sample(tensor: Tensor, count: int) -> Tensor:
