@@ -25,7 +25,7 @@ from typing import Any
 
 import torch
 
-from torchqual._util.process import run_module
+from torchqual._util.processes import run_module
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Side, Subject
 from torchqual.plugin.environment import resolve_device

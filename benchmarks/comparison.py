@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from torchqual import compare
 from torchqual._util.devices import synchronize
+from torchqual.comparison import fused
 from torchqual.plugin.environment import resolve_device
 
 
@@ -65,15 +67,22 @@ def report(frames: int, device: torch.device, rounds: int, *, others: bool) -> N
         apart = np.abs(candidate.float().cpu().numpy() - eager.float().cpu().numpy())
         apart.mean(), np.quantile(apart, 0.99)
 
+    if device.type == "cuda":
+        rule()
+        with patch.object(fused.Kernel, "trusted", False):
+            print(f"without its kernel, the rule takes {seconds(rule, device, rounds) * 1e3:,.0f} ms")
+        fused.Kernel.seen = fused.WORTH_ELEMENTS
+        print(f"its first use of the kernel takes {seconds(rule, device, 1):.2f} s")
     memory, ours = extra_mib(rule, device), seconds(rule, device, rounds)
-    print(f"{frames}×3×720×1280 on {device}: the rule takes {ours * 1e3:,.0f} ms and {memory:.0f} MiB more memory")
+    assert fused.Kernel.trusted
+    print(f"{frames}×3×720×1280 on {device}: the rule takes {ours * 1e3:,.1f} ms and {memory:.0f} MiB more memory")
     rivals: dict[str, Callable[[], Any]] = {
         "NumPy mean and p99": numpy_gate,
         "dynamo's same": lambda: same(eager, candidate, golden, log_error=lambda *_: None),
         "reading the three tensors": lambda: [tensor.amax() for tensor in (candidate, eager, golden)],
     }
     for name, work in rivals.items() if others else ():
-        theirs = seconds(work, device, rounds)
+        theirs = seconds(work, device, 1 if work is numpy_gate else rounds)
         print(f"  {name}: {theirs * 1e3:,.1f} ms, {theirs / ours:.3g} times the rule's")
 
 
@@ -82,7 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--device")
     parser.add_argument("--frames", type=int, default=81)
     parser.add_argument("--larger", type=int, default=10, help="then the rule alone, at this multiple (0: not)")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     report(args.frames, resolve_device(args.device), args.rounds, others=True)
     if args.larger:

@@ -1,8 +1,8 @@
 """Qualifying without timing, against a bare script or against fewer calls. The two sides run one after the other.
 
-    small   four small variants on a warm cache
-    large   an 8B model on empty caches, with its kernels judged and without
-    memory  the peak host memory for ten times the calls
+small   four small variants on a warm cache
+large   an 8B model on empty caches, with its kernels judged and without
+memory  the peak host memory for ten times the calls
 """
 
 import argparse

@@ -13,7 +13,7 @@ import pytest
 from projects import UNTIMED, command, qualify, write
 
 from torchqual._util.files import write_pickle
-from torchqual._util.process import run_module
+from torchqual._util.processes import run_module
 from torchqual.execute import executors
 from torchqual.execute.job import Folders, Job, Location
 from torchqual.findings import Phase
@@ -192,7 +192,7 @@ def test_a_child_competes_for_cores_in_its_parents_session_but_has_no_terminal(t
     (tmp_path / "prompting.py").write_text("import os; print(os.getsid(0), os.getpgid(0)); open('/dev/tty').read()")
     parent = """if True:
         import os, pathlib
-        from torchqual._util.process import run_module
+        from torchqual._util.processes import run_module
 
         os.login_tty(os.openpty()[1])
         open("/dev/tty").close()

@@ -13,11 +13,12 @@ from torchqual.record.reference import record_reference, recorded_once
 WAITING = """
 import threading
 from torchqual._util.turns import device_lock, sharing_device, turn
+from torchqual.execute.executors import Executor
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import CheckId
 from torchqual.plugin.run import EXECUTOR
 
-class Waiting:
+class Waiting(Executor):
     begun, tested, built = threading.Event(), threading.Event(), threading.Event()
 
     def run(self, job, work):

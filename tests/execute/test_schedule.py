@@ -9,6 +9,7 @@ import torch
 from trials import CPU, Net, declare, traced
 
 from torchqual import Variant
+from torchqual.execute.executors import Executor
 from torchqual.execute.job import Folders, Location
 from torchqual.execute.pool import Pool
 from torchqual.execute.result import PhaseResult
@@ -21,7 +22,7 @@ TIMED = {CheckId.RESTART}
 
 
 @dataclass
-class Fake:
+class Fake(Executor):
     """Does `acts[variant, phase](job)`, if there is one."""
 
     acts: dict = field(default_factory=dict)

@@ -41,3 +41,24 @@ def test_values_on_a_gpu_are_opened(holder):
     values = torch.linspace(1, 2, 12, device="cuda").view(3, 4)
     assert compare(holder(values.clone()), holder(values)).passed
     assert not compare(holder(values * 1.1), holder(values)).passed
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "held_on"),
+    [
+        ((2, 2, 70, 134), torch.bfloat16, "cuda"),
+        ((262, 66), torch.float32, "cuda"),
+        ((1, 256, 128256), torch.bfloat16, "cpu"),
+        ((160, 720, 1280), torch.float16, "cuda"),
+    ],
+)
+def test_the_fused_kernel_gives_the_plain_figures(shape, dtype, held_on):
+    from fused_cases import assert_same_figures, sides
+
+    assert_same_figures(sides(shape, dtype, held_on), "cuda")
+
+
+def test_a_wrong_fused_kernel_is_set_aside():
+    from fused_cases import assert_a_wrong_kernel_is_set_aside, sides
+
+    assert_a_wrong_kernel_is_set_aside(sides((2, 2, 70, 134), torch.bfloat16, "cuda"), "cuda")

@@ -54,6 +54,22 @@ def test_a_package_keeps_its_write_to_a_misaligned_input(path):
     assert tallies.tolist() == [[0] * 7, [1] * 7]
 
 
+def test_a_time_step_that_is_a_view_into_its_schedule_is_not_copied(capfd):
+    class Timed(nn.Module):
+        def forward(self, x, time):
+            return x * time.sin()
+
+    x, schedule = torch.rand(64, 64, device="cuda"), torch.rand(4, device="cuda")
+    package = aoti()(Timed(), Example((x, schedule[:1])))
+    package(x, schedule[:1])
+    capfd.readouterr()
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    found = package(x, schedule[1:2])
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 1
+    assert_close(found, Timed()(x, schedule[1:2]))
+    assert not capfd.readouterr().err
+
+
 def test_a_package_has_its_own_state_in_each_handle(path):
     first, second = Package(path), Package(path)
     once = first(*call())

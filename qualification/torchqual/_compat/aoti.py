@@ -183,6 +183,24 @@ def compiler_probed_meanwhile() -> Iterator[None]:
             yield
 
 
+@contextmanager
+def assuming_no_alignment(of: Callable[[torch.Tensor], bool]) -> Iterator[None]:
+    """A GPU package checks each other input's address in every call, and copies the input if that is odd."""
+    if not available(Feature.UNALIGNED_INPUTS):
+        yield
+        return
+    from torch._inductor import compile_fx, graph, utils
+
+    def aligned(example: torch.Tensor) -> bool:
+        return not of(example) and utils.should_assume_input_aligned(example)
+
+    with (
+        patch.object(compile_fx, "should_assume_input_aligned", aligned),
+        patch.object(graph, "should_assume_input_aligned", aligned),
+    ):
+        yield
+
+
 def compile_without_constants(program: Any, path: Path, options: Mapping[str, object]) -> dict[str, torch.Tensor]:
     """Write a package that holds no constants, and return by name those that it must be given."""
     require(Feature.BUCKETS)

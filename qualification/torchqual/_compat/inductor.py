@@ -6,7 +6,7 @@ import logging
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +17,31 @@ from torchqual._compat.probe import Feature, available, require
 from torchqual._compat.tensors import pytree
 
 Call = Callable[..., Any]
+COMPILER_MODULES = (
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "torch._inductor.runtime.triton_heuristics",
+    "torch.export.passes",
+)
+
+
+def import_compiler() -> None:
+    """What a first compile, or a first hit in its caches, would import."""
+    for name in COMPILER_MODULES:
+        with suppress(ImportError):
+            importlib.import_module(name)
+
+
+@contextmanager
+def precompiled_headers_in(folder: Path) -> Iterator[None]:
+    """torch keeps them outside every cache folder, where an earlier run's would shorten a cold start."""
+    if not available(Feature.HEADERS):
+        yield
+        return
+    from torch._inductor import codecache
+
+    with patch.multiple(codecache, _HEADER_DIR=str(folder), _HEADER_LOCK_DIR=str(folder / "locks")):
+        yield
 
 
 def inductor_settings(changes: dict[str, Any]) -> Any:

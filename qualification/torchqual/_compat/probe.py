@@ -40,6 +40,8 @@ class Feature(enum.Enum):
     CPU_KERNELS = "raising an exception for an index out of range in torch.compile's CPU kernels"
     KERNEL_MAPS = "judging kernels"
     SLOWDOWNS = "explaining graph breaks, recompiles and refused CUDA graphs"
+    HEADERS = "starting cold without precompiled headers"
+    UNALIGNED_INPUTS = "calling a package on tiny inputs without aligning them"
     DIRECT_LOADER = "loading a package without a probe of the C++ compiler"
 
 
@@ -226,6 +228,11 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
     ),
     Feature.DROPPED_CANDIDATES: (Need("torch._inductor.select_algorithm", words=("as failed due to timeout",)),),
     Feature.BISECTOR: (Need("torch._inductor.compiler_bisector", "CompilerBisector.do_bisect"),),
+    Feature.HEADERS: (Need(_CODE_CACHE, "_HEADER_DIR _HEADER_LOCK_DIR"),),
+    Feature.UNALIGNED_INPUTS: (
+        Need("torch._inductor.compile_fx", "should_assume_input_aligned"),
+        Need("torch._inductor.graph", "should_assume_input_aligned"),
+    ),
     Feature.DIRECT_LOADER: (
         Need("torch", "_C._aoti.AOTIModelPackageLoader"),
         Need("torch.export.pt2_archive._package", "AOTICompiledModel"),

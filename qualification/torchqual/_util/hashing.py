@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from torchqual._util.devices import synchronize
+from torchqual._util.limits import usable_cores
+from torchqual._util.spill import page_out
 from torchqual._util.tree import flatten, has_storage, plain_tensor
 from torchqual._util.tree.tensors import gathered, inner_tensors
 
-THREADS = 4
+MOST_THREADS, PIECE_BYTES = 12, 2**24
 
 
 def hash_tensor(tensor: Tensor) -> str:
@@ -26,9 +28,11 @@ def hash_tensor(tensor: Tensor) -> str:
     tensor = plain_tensor(tensor).resolve_conj().resolve_neg()
     digest = hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     if tensor.numel() and not tensor.is_meta:
-        digest.update(
-            tensor.to("cpu", memory_format=torch.contiguous_format, copy=True).view(-1).view(torch.uint8).numpy().data
-        )
+        rows = torch.atleast_1d(tensor)
+        for piece in rows.split(max(1, PIECE_BYTES * len(rows) // rows.nbytes)):
+            on_host = piece.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            digest.update(on_host.view(-1).view(torch.uint8).numpy().data)
+        page_out(tensor)
     return digest.hexdigest()
 
 
@@ -37,7 +41,7 @@ def hash_tensors(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     dense = {name: tensor for name, tensor in tensors.items() if has_storage(tensor)}
     for device in {tensor.device for tensor in dense.values()}:
         synchronize(device)  # the threads do not share this one's stream
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as pool:
         hashes = dict(zip(dense, pool.map(hash_tensor, dense.values()), strict=True))
     return {name: hashes.get(name) or hash_tensor(tensor) for name, tensor in tensors.items()}
 

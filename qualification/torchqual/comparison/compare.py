@@ -1,5 +1,6 @@
 """`compare`: structure, finiteness and error, for each output of a nested result."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqual._util.spill import page_out
 from torchqual._util.tree import Flat, drained, flatten, plain_tensor
 from torchqual._util.tree.tensors import as_real
 from torchqual.comparison import channels, rule
@@ -60,6 +62,7 @@ def compare(
         if isinstance(actual, Tensor):
             pairs = [(drawn.get(path), its_golden.get(path)) for drawn, its_golden in samples]
             judge.tensor(path, plain_tensor(actual), plain_tensor(expected), truth.get(path), pairs)
+            page_out(actual, expected, truth.get(path), *itertools.chain(*pairs))
     return Comparison(tuple(judge.mismatches), tuple(judge.outputs), tuple(judge.notes))
 
 

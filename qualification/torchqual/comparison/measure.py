@@ -3,17 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchqual._util.errors import first_line
+from torchqual.comparison import fused
 from torchqual.comparison.outliers import outliers
-from torchqual.comparison.spread import Block, Gatherer, Spread, blocks, position
+from torchqual.comparison.spread import Block, Gatherer, Reduced, Spread, blocks, position
 
 # -1e4 as bfloat16 rounds it: the mildest value that models write for "masked out".
 MASK_VALUE = -9984.0
 OUTLIER = 1 / 8
 """Of the output's RMS. With no error as large, the limit on the maximum is the stricter one."""
+KERNEL_BLOCK, SAMPLE_BLOCK = 2**27, 2**18
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,8 @@ def parts(device: torch.device, *tensors: Tensor) -> Iterator[tuple[Block, list[
 
 def extremes(tensor: Tensor, device: torch.device) -> tuple[float, float]:
     """The least and greatest element; NaN if there is one."""
-    ends = (part.aminmax() for _, (part,) in parts(device, tensor))
+    in_place = _is_on(tensor, device) and tensor.is_cuda and tensor.is_contiguous() and tensor.itemsize > 1
+    ends = iter([tensor.aminmax()]) if in_place else (part.aminmax() for _, (part,) in parts(device, tensor))
     low, high = next(ends)
     for least, greatest in ends:
         low, high = low.minimum(least), high.maximum(greatest)
@@ -92,8 +97,6 @@ def measure(
     device: torch.device,
     span: tuple[float, float],
     finite: bool,
-    *,
-    any_range: bool = False,
 ) -> Measurement:
     """`span` is eager's extremes, and `finite` says whether the candidate and eager are."""
     low, high = span
@@ -104,30 +107,14 @@ def measure(
     tensors = [candidate, eager] if golden is None else [candidate, eager, golden]
     plan = list(blocks(eager.shape, block_size(device)))
     reader = Reader(tensors, plan, device, unit, finite, low if masked else None)
-    windowed = not any_range and 0 < magnitude < math.inf and counts_in_window(device, eager.numel())
+    windowed = 0 < magnitude < math.inf and counts_in_window(device, eager.numel())
     ceiling = 16 * magnitude / unit if windowed else None
 
-    def gatherer(*, slices: bool = True, quantile: bool = True, signed: bool = True) -> Gatherer:
-        return Gatherer(
-            eager.shape, plan, device, unit, slices=slices, quantile=quantile, signed=signed, ceiling=ceiling
-        )
-
-    size, difference = gatherer(quantile=False, signed=False), gatherer(slices=False, signed=False)
-    error, noise = gatherer(), gatherer()
-    squares = torch.zeros((), dtype=torch.float64, device=device)
-    for number, block in enumerate(plan):
-        ours, theirs, *truth = values = reader.load(block)
-        size.add(number, values[-1].to(torch.float32, copy=True))
-        difference.add(number, (ours - theirs).float())
-        flat = theirs.reshape(-1)
-        squares += flat.dot(flat)
-        if truth:
-            error.add(number, (ours - truth[0]).float())
-            noise.add(number, (theirs - truth[0]).float())
-
-    del ours, theirs, truth, values, flat
-    if not all(each.complete() for each in (difference, error, noise)):
-        return measure(candidate, eager, golden, device, span, finite, any_range=True)
+    use_kernel = golden is not None and finite and not masked and unit == 1 and fused.Kernel.suits(tensors, device)
+    gathered = (use_kernel and _gather_by_kernel(reader)) or _gather(reader, ceiling)
+    if not all(each.complete() for each in gathered.gatherers):
+        gathered = _gather(reader, None)
+    size, difference, error, noise = gathered.gatherers
 
     def worst(spread: Spread, reference: int) -> tuple[int, ...]:
         values = reader.load(spread.worst_block)
@@ -148,7 +135,7 @@ def measure(
     return Measurement(
         reader=reader,
         size=whole,
-        eager_rms=math.sqrt(float(squares) / eager.numel()) * unit,
+        eager_rms=math.sqrt(float(gathered.eager_squares) / eager.numel()) * unit,
         difference=apart,
         error=off,
         noise=rounding,
@@ -156,6 +143,85 @@ def measure(
         worst_error=worst(off, 2) if off else (),
         constant=low == high,
     )
+
+
+class _Gathered(NamedTuple):
+    gatherers: list[Gatherer]
+    """Of golden or else eager, candidate − eager, candidate − golden and eager − golden."""
+    eager_squares: Tensor
+
+    @classmethod
+    def empty(cls, reader: Reader, plan: list[Block], ceiling: float | None = None) -> "_Gathered":
+        def gatherer(*, slices: bool = True, quantile: bool = True, signed: bool = True) -> Gatherer:
+            shape, device, unit = reader.tensors[1].shape, reader.device, reader.unit
+            return Gatherer(shape, plan, device, unit, slices=slices, quantile=quantile, signed=signed, ceiling=ceiling)
+
+        gatherers = [gatherer(quantile=False, signed=False), gatherer(slices=False, signed=False)]
+        return cls([*gatherers, gatherer(), gatherer()], torch.zeros((), dtype=torch.float64, device=reader.device))
+
+
+def _quantities(values: list[Tensor]) -> Iterator[Tensor]:
+    """One at a time, since each is as large as a block."""
+    ours, theirs, *truth = values
+    yield values[-1].to(torch.float32, copy=True)
+    yield (ours - theirs).float()
+    for golden in truth:
+        yield (ours - golden).float()
+        yield (theirs - golden).float()
+
+
+def _gather(reader: Reader, ceiling: float | None) -> _Gathered:
+    gathered = _Gathered.empty(reader, reader.plan, ceiling)
+    for number, block in enumerate(reader.plan):
+        values = reader.load(block)
+        for gatherer, quantity in zip(gathered.gatherers, _quantities(values), strict=False):
+            gatherer.add(number, gatherer.reduce(quantity))
+            del quantity
+        flat = values[1].reshape(-1)
+        gathered.eager_squares.add_(flat.dot(flat))
+    return gathered
+
+
+def _gather_by_kernel(reader: Reader) -> _Gathered | None:
+    shape, plan = reader.tensors[1].shape, reader.plan
+    at_hand = all(_is_on(each, reader.device) and each.is_contiguous() for each in reader.tensors)
+    if at_hand and shape[-2:].numel() <= block_size(reader.device):  # no block cuts a plane, so none shows in a result
+        plan = list(blocks(shape, KERNEL_BLOCK))
+    try:
+        if not _kernel_agrees_on_a_sample(reader):
+            fused.Kernel.distrust("disagrees with plain torch")
+            return None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        fused.Kernel.distrust(f"raised {first_line(error)}")
+        return None
+    gathered = _Gathered.empty(reader, plan)
+    for number, block in enumerate(plan):
+        quantities, squares = _by_kernel(reader, block)
+        for gatherer, reduced in zip(gathered.gatherers, quantities, strict=True):
+            gatherer.add(number, reduced)
+        gathered.eager_squares.add_(squares)
+        del quantities, reduced
+    return gathered
+
+
+def _by_kernel(reader: Reader, block: Block) -> tuple[list[Reduced], Tensor]:
+    return fused.reduce_block(*(each[block].to(reader.device).contiguous() for each in reader.tensors))
+
+
+def _kernel_agrees_on_a_sample(reader: Reader) -> bool:
+    """Whole rows from the middle, so that the very same compiled kernel runs."""
+    shape, first = reader.tensors[1].shape, reader.plan[0]
+    height = min(shape[-2], max(fused.STEP, SAMPLE_BLOCK // shape[-1]))
+    top = (shape[-2] - height) // 2 // fused.STEP * fused.STEP
+    block = (*(slice(size // 2, size // 2 + 1) for size in shape[:-2]), slice(top, top + height), first[-1])
+    values, (quantities, squares) = reader.load(block), _by_kernel(reader, block)
+    return fused.agrees(quantities, squares, torch.stack(list(_quantities(values))), values[1])
+
+
+def _is_on(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device.type == device.type and device.index in (None, tensor.device.index)
 
 
 def _computable(part: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +37,26 @@ class _Patches(NamedTuple):
     places: Tensor
     grids: dict[int, tuple[tuple[int, ...], tuple[int, int]]]
     """By block: the shape that a place counts in, and the patch's extent."""
+
+
+class Sums(NamedTuple):
+    rows: Tensor
+    """Over the last axis, or over all where no slice is judged."""
+    columns: Tensor | None
+    """Over the axis before it, and over the others too where no patch is judged."""
+
+
+class Reduced(NamedTuple):
+    """What is kept of one block."""
+
+    sizes: Sums
+    signed: Sums
+    squares: Tensor
+    peaks: Tensor
+    """The greatest size, or that of each row."""
+    tiles: Tensor | None
+    counts: Tensor | None
+    """By bin."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +121,7 @@ class Gatherer:
     ) -> None:
         """With `ceiling`, only errors in the 64 octaves under it are counted; `complete` tells if those were all."""
         self.shape, self.count, self.unit = tuple(shape), math.prod(shape), unit
-        self.quantile, self.signed = quantile, signed
+        self.quantile = quantile
         axes = [
             axis
             for axis, size in enumerate(shape)
@@ -119,67 +139,73 @@ class Gatherer:
             self.nonzero = self.bins.new_zeros(())
         # Made beforehand: a small tensor kept from each block would pin that block's memory in the host's heap.
         self.blocks, self.totals = plan, torch.zeros(len(plan), 4, dtype=torch.float32, device=device)
+        self.peak_rows: dict[int, tuple[Tensor, torch.Size]] = {}
         self.patches = {
             family: _Patches(self.totals.new_full((len(plan),), -1), self.bins.new_zeros(len(plan)), {})
             for family in (("tile", "row", "column") if self.local else ())
         }
 
-    def add(self, number: int, error: Tensor) -> None:
-        """Takes that block of the plan. Overwrites `error`, which must be dense, in any order of axes."""
-        block = self.blocks[number]
-        bias = self._add_slices(self.signed_sums, block, error) if self.signed else error.sum()
+    def reduce(self, error: Tensor) -> Reduced:
+        """Overwrites `error`, a block that must be dense, in any order of axes."""
+        signed = self._sums(error, self.signed_sums)
         size = error.abs_()
-        rows, columns = (size.sum(-1), size.sum(-2)) if self.local else (None, None)
-        total = self._add_slices(self.sums, block, size, rows, columns)
+        sizes = Sums(size.sum(-1), size.sum(-2)) if self.local else self._sums(size, self.sums)
         flat = size.as_strided((size.numel(),), (1,))
-        torch.stack([total, flat.dot(flat), flat.amax(), bias], out=self.totals[number])
-        if rows is not None and columns is not None:
-            self._add_patches(number, size, rows, columns)
-        if self.quantile:
-            self._count(flat)
-            if self.count <= EXACT_P99:
-                self.kept.append(flat)
+        tiles = None
+        if self.local and min(size.shape[-2:]) >= TILE:
+            strips = size.unfold(-2, TILE, TILE).sum(-1)[..., : size.shape[-1] // TILE * TILE]
+            tiles = sum((strips[..., k::TILE] for k in range(1, TILE)), strips[..., ::TILE])
+        if self.quantile and self.count <= EXACT_P99:
+            self.kept.append(flat)
+        return Reduced(sizes, signed, flat.dot(flat), flat.amax(), tiles, self._counts(flat) if self.quantile else None)
 
-    def _count(self, sizes: Tensor) -> None:
-        bits = sizes.view(torch.int32)
-        if self.window is None:
-            self.bins += torch.bincount(bits >> BIN_SHIFT, minlength=BINS)
-            return
-        # A CPU's histc takes no integers.
-        edges = self.window.start << BIN_SHIFT, self.window.stop << BIN_SHIFT
-        self.bins[self.window].add_(torch.histc(bits if bits.is_cuda else bits.double(), WINDOW, *edges).long())
-        self.nonzero += torch.linalg.vector_norm(sizes, 0).long()
+    def add(self, number: int, reduced: Reduced) -> None:
+        """Takes that block of the plan."""
+        block, peak = self.blocks[number], reduced.peaks
+        if peak.ndim:
+            peak, place = peak.reshape(-1).max(0)
+            self.peak_rows[number] = place, reduced.peaks.shape
+        figures = [reduced.sizes.rows.sum(), reduced.squares, peak, reduced.signed.rows.sum()]
+        torch.stack(figures, out=self.totals[number])
+        self._add_slices(self.signed_sums, block, reduced.signed)
+        self._add_slices(self.sums, block, reduced.sizes)
+        if self.local:
+            self._add_patches(number, reduced)
+        if self.quantile and reduced.counts is not None:
+            self.bins[self.window or slice(None)].add_(reduced.counts)
 
     def complete(self) -> bool:
         return self.window is None or bool(self.bins[self.window].sum() == self.nonzero)
 
-    def _add_slices(
-        self,
-        sums: dict[int, Tensor],
-        block: Block,
-        values: Tensor,
-        rows: Tensor | None = None,
-        columns: Tensor | None = None,
-    ) -> Tensor:
-        """`rows` and `columns` are the sums over the last axis and the one before, where those are at hand."""
+    @staticmethod
+    def _sums(values: Tensor, axes: Collection[int]) -> Sums:
         last = values.ndim - 1
-        if rows is None:
-            rows = values.sum(-1) if sums else values
-        for axis, total in sums.items():
-            source = rows
-            if axis == last:
-                source = values if columns is None else columns
+        columns = values[None].sum(list(range(values.ndim))) if last in axes else None
+        return Sums(values.sum(-1) if axes else values.sum(), columns)
+
+    def _counts(self, sizes: Tensor) -> Tensor:
+        bits = sizes.view(torch.int32)
+        if self.window is None:
+            return torch.bincount(bits >> BIN_SHIFT, minlength=BINS)
+        self.nonzero += torch.linalg.vector_norm(sizes, 0).long()
+        edges = self.window.start << BIN_SHIFT, self.window.stop << BIN_SHIFT
+        return torch.histc(bits if bits.is_cuda else bits.double(), WINDOW, *edges).long()  # a CPU's takes no integers
+
+    def _add_slices(self, totals: dict[int, Tensor], block: Block, sums: Sums) -> None:
+        for axis, total in totals.items():
+            source = sums.columns if axis == len(self.shape) - 1 else sums.rows
+            assert source is not None
             others = [other for other in range(source.ndim) if other != min(axis, source.ndim - 1)]
             total[block[axis]].add_(source.sum(others) if others else source)
-        return rows.sum()
 
-    def _add_patches(self, number: int, size: Tensor, rows: Tensor, columns: Tensor) -> None:
+    def _add_patches(self, number: int, reduced: Reduced) -> None:
         """Keep this block's worst tile, and its worst single row and column of one plane."""
-        height, width = size.shape[-2:]
+        rows, columns = reduced.sizes
+        assert columns is not None
+        height, width = rows.shape[-1], columns.shape[-1]
         sums = {}
-        if min(height, width) >= TILE:
-            strips = size.unfold(-2, TILE, TILE).sum(-1)[..., : width // TILE * TILE]
-            sums["tile"] = sum((strips[..., k::TILE] for k in range(1, TILE)), strips[..., ::TILE]), (TILE, TILE)
+        if reduced.tiles is not None and reduced.tiles.numel():
+            sums["tile"] = reduced.tiles, (TILE, TILE)
         if width >= LEAST_SLICE:
             sums["row"] = rows[..., None], (1, width)
         if height >= LEAST_SLICE:
@@ -204,7 +230,7 @@ class Gatherer:
             rms=math.sqrt(squares) * self.unit,
             max=float(largest) * self.unit,
             bias=bias * self.unit,
-            worst_block=self.blocks[int(worst)],
+            worst_block=self._around_peak(int(worst)),
             p99=high * self.unit,
             p99_low=low * self.unit,
             slices=self._worst_slices(self.sums)
@@ -213,6 +239,13 @@ class Gatherer:
             least_slices=self._least_slices(),
             octaves={exponent + shift: count for exponent, count in enumerate(octaves) if count and exponent},
         )
+
+    def _around_peak(self, number: int) -> Block:
+        block = self.blocks[number]
+        if number not in self.peak_rows:
+            return block
+        place, shape = self.peak_rows[number]
+        return *(slice(at, at + 1) for at in position(int(place), shape, block[:-1])), block[-1]
 
     def _p99(self, largest: float) -> tuple[float, float]:
         rank = 0.99 * (self.count - 1)  # as numpy.quantile interpolates

@@ -5,10 +5,11 @@ import multiprocessing
 import os
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from torchqual._compat.autotune import disposable_workers
+from torchqual._compat.inductor import precompiled_headers_in
 from torchqual._util.files import read_pickle, write_pickle
 from torchqual.execute.children.untouched import UntouchedEager
 from torchqual.execute.job import Job
@@ -27,7 +28,10 @@ def main(job: Job) -> None:
         while not job.file("go").exists():
             time.sleep(0.02)
 
-    with disposable_workers(WORKERS_NICENESS + NICENESS_STEP * job.priority_drop):
+    with (
+        disposable_workers(WORKERS_NICENESS + NICENESS_STEP * job.priority_drop),
+        precompiled_headers_in(job.folders.own / "headers") if job.timed else nullcontext(),
+    ):
         write_pickle(
             job.file("result"), run_phase(PhaseWork(job, wait_for_quiet, lambda job: closing(UntouchedEager(job))))
         )

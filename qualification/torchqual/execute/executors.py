@@ -3,14 +3,17 @@
 import os
 import threading
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Protocol
 from unittest.mock import patch
 
 from torchqual._compat.dynamo import reset_compiler
 from torchqual._util.files import read_pickle, write_pickle
-from torchqual._util.process import Fault, run_module
+from torchqual._util.processes import Fault, run_module
+from torchqual._util.processes.forking import ForkServer
+from torchqual._util.processes.launch import start_afresh
 from torchqual.execute.job import Job
 from torchqual.execute.pool import Work
 from torchqual.execute.ranks import run_ranks
@@ -23,6 +26,10 @@ class Executor(Protocol):
     def run(self, job: Job, work: Work) -> PhaseResult:
         """Its output goes to the job's log. `work` says when to stop, and when all else is still."""
 
+    def preparing_for_many(self, environment: dict[str, str]) -> AbstractContextManager[object]:
+        """Jobs that are not timed may start more quickly in the block. `environment` is that of their caches."""
+        return nullcontext()
+
 
 def stage_of(job: Job) -> Stage:
     path = job.file("stage")
@@ -31,11 +38,20 @@ def stage_of(job: Job) -> Stage:
 
 @dataclass
 class ChildExecutor(Executor):
-    """In a fresh process, so that a crash or a hang costs only one variant."""
+    """In a process of its own, so that a crash or a hang costs only one variant."""
 
     timeout: float | None
     variables: dict[str, str] = field(default_factory=dict)
     cwd: str = field(default_factory=os.getcwd)
+    _server: ForkServer | None = None
+
+    @contextmanager
+    def preparing_for_many(self, environment: dict[str, str]) -> Iterator[None]:
+        with closing(ForkServer("torchqual.execute.children.preloading", self.variables | environment)) as self._server:
+            try:
+                yield
+            finally:
+                self._server = None
 
     def run(self, job: Job, work: Work) -> PhaseResult:
         if job.ranks:
@@ -46,8 +62,10 @@ class ChildExecutor(Executor):
         def paused() -> bool:
             if job.file("ready").exists() and work.quiet():
                 job.file("go").touch()
-            return job.file("ready").exists() and not job.file("go").exists()
+            return job.file("idle").exists() or (job.file("ready").exists() and not job.file("go").exists())
 
+        # A timed start includes its imports, and a fixture or a rank may set what torch reads as it is imported.
+        server = None if job.timed or job.needs_own_process else self._server
         write_pickle(job.file("job"), job)
         fault = run_module(
             "torchqual.execute.child",
@@ -58,6 +76,7 @@ class ChildExecutor(Executor):
             cancel=cancel,
             cwd=self.cwd,
             paused=paused,
+            start=server.start if server else start_afresh,
         )
         saved = [path for path in (job.file("result"), job.file("partial")) if path.exists()]
         result = read_pickle(saved[0]) if saved else PhaseResult()

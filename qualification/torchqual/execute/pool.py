@@ -13,14 +13,13 @@ class Work:
 
     pool: "Pool"
     need: int
+    ahead: bool = False
+    """Whether it began before it was known to fit, and may be called off."""
     shared: bool = False
     """Whether anything else has run beside it."""
     waiting: bool = False
     describe: Callable[[], str] | None = None
-
-    @property
-    def cancel(self) -> threading.Event:
-        return self.pool.cancel
+    cancel: threading.Event = field(default_factory=threading.Event)
 
     def say(self, line: str) -> None:
         with self.pool.changed:
@@ -44,15 +43,16 @@ class Pool:
     running: list[Work] = field(default_factory=list)
     said: list[str] = field(default_factory=list)
     changed: threading.Condition = field(default_factory=threading.Condition)
-    cancel: threading.Event = field(default_factory=threading.Event)
     _pending: set[Future[None]] = field(default_factory=set)
+    _all: list[Work] = field(default_factory=list)
 
     def __enter__(self) -> Self:
         self._pool = ThreadPoolExecutor(self.jobs)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cancel.set()
+        for work in self._all:
+            work.cancel.set()
         self._pool.shutdown(cancel_futures=True)
 
     @property
@@ -71,9 +71,27 @@ class Pool:
             needed = sum(work.need for work in self.running)
             return self.all_started and len(self.running) < self.jobs and 2 * needed <= self.room
 
-    def submit(self, function: Callable[[Work], object], need: int) -> Future[None]:
-        self._pending.add(future := self._pool.submit(self._run, function, Work(self, need)))
+    def submit(self, function: Callable[[Work], object], need: int, *, ahead: bool = False) -> Future[None]:
+        self._all.append(work := Work(self, need, ahead=ahead, shared=ahead))
+        self._pending.add(future := self._pool.submit(self._run, function, work))
         return future
+
+    def confirm(self, need: int) -> None:
+        """The work that began ahead goes on like any other."""
+        with self.changed:
+            for work in self._all:
+                if work.ahead:
+                    work.ahead, work.need = False, need
+
+    def call_off(self) -> None:
+        """Ends the work that began ahead."""
+        for work in self._all:
+            if work.ahead:
+                work.cancel.set()
+
+    @property
+    def called_off(self) -> bool:
+        return any(work.ahead and work.cancel.is_set() for work in self._all)
 
     def show(self, own: str | None = None) -> None:
         """`own` is what the caller is about to do beside the running work."""
@@ -104,7 +122,7 @@ class Pool:
             for each in self.running:
                 each.shared |= len(self.running) > 1
         try:
-            if not self.cancel.is_set():
+            if not work.cancel.is_set():
                 function(work)
         finally:
             with self.changed:

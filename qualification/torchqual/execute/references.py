@@ -14,13 +14,14 @@ from torchqual._util.errors import DeclarationError, UnsupportedTorchError, firs
 from torchqual._util.turns import device_lock, sharing_device
 from torchqual.declare.declaration import check_declaration
 from torchqual.declare.subject import Step, Subject
+from torchqual.execute.children.head_start import Signals
 from torchqual.execute.job import Job
 from torchqual.execute.pool import Pool
 from torchqual.execute.result import PhaseResult
 from torchqual.execute.task import Task
 from torchqual.findings import Finding, Kind, Status
 from torchqual.record.observe import ModelError
-from torchqual.record.reference import Reference, record_missing, record_reference
+from torchqual.record.reference import Listener, Reference, record_missing, record_reference
 from torchqual.record.replay import with_replay
 
 
@@ -87,10 +88,13 @@ def _record(task: Task, subject: Subject, pool: Pool | None, step: Step, full: R
     with sharing_device(device_lock(task.folders.own, subject.device)):
         if pool and pool.busy:
             before = memory_errors(subject.device)
+            is_own = step is check_declaration(task.declared, task.variant).step
+            listener = Signals(task.reference, subject.device, pool.room) if is_own else Listener()
             with suppress(RuntimeError):  # which is how CUDA's libraries run out of memory too
-                reference = record_reference(with_replay(subject, task.folders.shared), step, full)
+                reference = record_reference(with_replay(subject, task.folders.shared), step, full, listener)
                 if memory_errors(subject.device) == before:
                     return reference
             release_memory()
+            pool.call_off()
             pool.drain()
         return record_reference(with_replay(subject, task.folders.shared), step, full)

@@ -19,7 +19,7 @@ from torchqual._util.devices import frozen_heap
 from torchqual._util.errors import first_line
 from torchqual._util.files import private_folder
 from torchqual._util.limits import available_bytes, usable_cores
-from torchqual._util.process import log_tail
+from torchqual._util.processes import log_tail
 from torchqual.declare.subject import Subject
 from torchqual.execute.caches import add_to_cache, carried_cache
 from torchqual.execute.executors import Executor, stage_of
@@ -65,7 +65,11 @@ class Scheduler:
 
         Unless something is timed, the last builds may then be running still: see `await_build` and `finish`.
         """
-        with Pool(jobs or default_jobs(self.device), _free_bytes(self.device), self.progress) as pool:
+        untimed = [task for task in tasks if not (task.timed or task.records_in_a_child)]
+        with (
+            self.executor.preparing_for_many(self.cache_variables(untimed[0])) if untimed else nullcontext(),
+            Pool(jobs or default_jobs(self.device), _free_bytes(self.device), self.progress) as pool,
+        ):
             self._pool = pool
             try:
                 with frozen_heap():
@@ -108,8 +112,12 @@ class Scheduler:
 
     def _start_builds(self, tasks: list[Task], pool: Pool) -> list[tuple[Task, Future[None]]]:
         builds, held, needed = [], [], 0
-        for task in in_starting_order(tasks, pool, self._record_ahead):
+        for number, task in enumerate(in_starting_order(tasks, pool, self._record_ahead)):
             pool.show(f"{task.label}: running eager and golden")
+            if number == 0 and pool.jobs > 1 and task.may_start_ahead and (build := self._start_ahead(task, pool)):
+                builds.append((task, build))
+                needed += task.need
+                continue
             self._prepare(task, pool)
             if not task.has(Phase.BUILD):
                 needed += task.need
@@ -119,6 +127,22 @@ class Scheduler:
                 starting = held.pop()
                 builds.append((starting, self._submit(pool, starting, Phase.BUILD, *starting.carried)))
         return builds + [(task, self._submit(pool, task, Phase.BUILD, *task.carried)) for task in held]
+
+    def _start_ahead(self, task: Task, pool: Pool) -> Future[None] | None:
+        """Records the references while the build runs. None if that had to be called off."""
+        shutil.rmtree(task.folders.failures, ignore_errors=True)  # of an earlier run
+        build = self._submit(pool, task, Phase.BUILD, *task.carried, ahead=True)
+        stopped = record_references(task, self.subject(task), pool)
+        if not (stopped or pool.called_off):
+            pool.confirm(task.need)
+            return build
+        pool.call_off()
+        pool.drain(until=build.done)
+        self._crowded.clear()
+        self._forget(task, (Phase.BUILD,))
+        if stopped:
+            stopped.keep(task.folders.own, Phase.BUILD)
+        return None
 
     def _record_ahead(self, task: Task, work: Work) -> None:
         self._run(task, Phase.REFERENCE, work)
@@ -175,7 +199,7 @@ class Scheduler:
                     stale.unlink()
         return results[-1] if results and results[-1].stopped else None
 
-    def _submit(self, pool: Pool, task: Task, *phases: Phase) -> Future[None]:
+    def _submit(self, pool: Pool, task: Task, *phases: Phase, ahead: bool = False) -> Future[None]:
         def run(work: Work) -> None:
             for index, phase in enumerate(phases):
                 if phase is not Phase.BUILD and not task.built:
@@ -190,7 +214,7 @@ class Scheduler:
                     return
                 self._keep(task, phase, result)
 
-        return pool.submit(run, task.need)
+        return pool.submit(run, 0 if ahead else task.need, ahead=ahead)
 
     def _run(self, task: Task, phase: Phase, work: Work) -> PhaseResult:
         job = Job(
@@ -225,18 +249,23 @@ class Scheduler:
         pool.drain()
         while self._crowded:
             task, phases = self._crowded.pop()
-            folder = task.folders.own
-            shutil.rmtree(folder / "cache-artifacts", ignore_errors=True)
-            stale = [file for phase in phases for file in folder.glob(f"{phase}.*")]
-            stale += [file for phase in phases for file in folder.glob(f"rank-*/{phase}.*")]
-            if phases[0] is Phase.BUILD:
-                for old in (folder / "cache", folder / "aligned", task.folders.failures):  # so that it is cold again
-                    shutil.rmtree(old, ignore_errors=True)
-                stale += folder.glob("package-*")
-            for file in stale:
-                file.unlink()
+            self._forget(task, phases)
             self._submit(pool, task, *phases)
             pool.drain()
+
+    @staticmethod
+    def _forget(task: Task, phases: tuple[Phase, ...]) -> None:
+        folder = task.folders.own
+        shutil.rmtree(folder / "cache-artifacts", ignore_errors=True)
+        stale = [file for phase in phases for file in folder.glob(f"{phase}.*")]
+        stale += [file for phase in phases for file in folder.glob(f"rank-*/{phase}.*")]
+        if phases[0] is Phase.BUILD:
+            # So that it is cold again.
+            for old in (folder / "cache", folder / "headers", folder / "aligned", task.folders.failures):
+                shutil.rmtree(old, ignore_errors=True)
+            stale += folder.glob("package-*")
+        for file in stale:
+            file.unlink()
 
     def _keep(self, task: Task, phase: Phase, result: PhaseResult) -> None:
         try:

@@ -1,5 +1,6 @@
 """A phase as it runs: its result so far, and the stage that it has reached."""
 
+import functools
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ from torchqual._util.files import write_pickle
 from torchqual.declare.declaration import Declaration, check_declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.variant import Variant
+from torchqual.execute.children.head_start import await_outline, await_reference
 from torchqual.execute.job import Job
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import Finding, Kind, Status
@@ -31,7 +33,8 @@ def load_declaration(job: Job, declared: type[Declaration]) -> tuple[Subject, Va
 
 def load_setup(job: Job, declared: type[Declaration]) -> Setup:
     subject, variant = load_declaration(job, declared)
-    reference = Reference.load(job.reference)
+    outline = None if job.reference.exists() else await_outline(job, subject)
+    reference = outline or Reference.load(job.reference)
     exact = Reference.load(job.folders.exact_reference) if variant.lossy else reference
     subject = reference.settled(with_replay(subject, job.folders.shared))
     return Setup(
@@ -42,6 +45,7 @@ def load_setup(job: Job, declared: type[Declaration]) -> Setup:
         exact,
         job.folders.own,
         all_kernels=job.all_kernels,
+        awaited=functools.partial(await_reference, job) if outline else None,
     )
 
 

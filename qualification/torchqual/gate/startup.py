@@ -16,7 +16,7 @@ from torchqual._compat.settings import read_settings
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import DeclarationError, GateError, first_line
 from torchqual._util.files import read_pickle
-from torchqual._util.process import log_tail, run_module
+from torchqual._util.processes import log_tail, run_module
 from torchqual._util.tree import as_calls, tensors_in
 from torchqual.comparison import Bounds
 from torchqual.declare.target import locate, weights_of

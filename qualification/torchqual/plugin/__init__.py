@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from torchqual._util.process import HOST
+from torchqual._util.processes import HOST
 from torchqual.findings import Status
 from torchqual.plugin import earlier, hookspecs
 from torchqual.plugin.recorder import RECORDER, Recorder

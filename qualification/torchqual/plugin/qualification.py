@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 
-from torchqual._util.process import HOST
+from torchqual._util.processes import HOST
 from torchqual.declare.declaration import Declaration
 from torchqual.findings import Check
 from torchqual.findings.ids import TIMING_CHECKS

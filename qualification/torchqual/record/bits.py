@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqual._util.spill import page_out
 from torchqual._util.tree import Flat, plain_tensor
 
 SAMPLE = 2**12
@@ -20,7 +21,9 @@ def same_bits(one: Any, other: Any) -> bool:
         one, other = plain_tensor(one), plain_tensor(other)
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
-    return torch.equal(_bytes(one), _bytes(other).to(one.device))
+    same = torch.equal(*_words(_bytes(one), _bytes(other).to(one.device)))
+    page_out(one, other)
+    return same
 
 
 def same_leaves(one: Flat, other: Flat) -> bool:
@@ -32,6 +35,12 @@ def sample_of(tensor: Tensor, count: int = SAMPLE) -> Tensor:
     whole = plain_tensor(tensor).reshape(-1)
     # An odd step, so that it does not keep to the same few columns.
     return whole[:: whole.numel() // count | 1]
+
+
+def _words(*sides: Tensor) -> list[Tensor]:
+    """A CPU compares eight bytes as quickly as one."""
+    fit = all(len(each) and len(each) % 8 == each.storage_offset() % 8 == each.data_ptr() % 8 == 0 for each in sides)
+    return [each.view(torch.int64) if fit else each for each in sides]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

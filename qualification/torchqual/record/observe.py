@@ -14,6 +14,7 @@ from torchqual._util.devices import is_out_of_memory, random_position, seed_ever
 from torchqual._util.errors import ContractError, PackageError, UnsupportedTorchError, first_line
 from torchqual._util.hashing import hash_text
 from torchqual._util.ranks import from_each_rank, leave, on_any_rank
+from torchqual._util.spill import Spill
 from torchqual._util.tree import Flat, clone, flatten, has_storage, host_copy, snapshot, tensors_in
 from torchqual._util.tree.tensors import overlapping_pairs
 from torchqual._util.turns import turn
@@ -65,6 +66,7 @@ def observe(
     around_call: Callable[[int], AbstractContextManager[object]] = nullcontext,
     watcher: Watcher | None = None,
     instead: StepsByCall | None = None,
+    like: Recording | None = None,
 ) -> Recording:
     """The calls, which stay as they are, and then the inputs that `plan` names; by default those of `steady_plan`.
 
@@ -72,9 +74,10 @@ def observe(
     raised as ModelError, except in a repeat that nobody planned, which a model without `reset` need not take.
     With `settle`, further passes follow while the side still compiles. `around_call` gets each call's number.
     The pipeline goes on from the steps in `instead`, and not from the target's own results.
+    What equals the same call in `like` is not kept a second time.
     """
     observer = _Observer(side, calls, watch or Watch(), source, count_operators, progress, around_call)
-    observer.watcher, observer.instead = watcher, instead or {}
+    observer.watcher, observer.instead, observer.like = watcher, instead or {}, like
     recording, declaration = observer.recording, side.declaration
     seed_everything()
     draws_on = side.subject.device if source is None else None
@@ -151,6 +154,8 @@ class _Observer:
         self.position = 1, 0
         self.watcher: Watcher | None = None
         self.instead: StepsByCall = {}
+        self.like: Recording | None = None
+        self.spill = Spill()
 
     def make(self, numbers: Sequence[int]) -> None:
         fresh: list[Arguments] = []
@@ -167,8 +172,11 @@ class _Observer:
                     self.side.reset()
             with self.around_call(number):
                 record = self._call(fresh[number - 1], CallRecord(number, repeat))
-            if repeat:
-                _share_what_is_equal(record, self.recording.calls[number - 1])
+            if twin := self.recording.calls[number - 1] if repeat else self.like and self.like.find(number, 0):
+                _share_what_is_equal(record, twin)
+            record.as_at_first = bool(repeat and twin and _did_the_same(record, twin))
+            shared = {id(tensor) for tensor in twin.tensors()} if twin else set()
+            self.spill.add(tensor for tensor in record.tensors() if id(tensor) not in shared)
             (self.recording.repeats if repeat else self.recording.calls).append(record)
 
     def settle(self, plan: Sequence[int]) -> None:
@@ -259,26 +267,26 @@ def _scalar(leaf: Any) -> Any:
     return leaf.tolist() if leaf.numel() < 16 else None
 
 
-def _share_what_is_equal(record: CallRecord, first: CallRecord) -> None:
+def _share_what_is_equal(record: CallRecord, twin: CallRecord) -> None:
     """Most repeats give the same bits, and then cost neither memory nor a second comparison."""
-    parts = [
-        (record.outputs, first.outputs),
-        (record.written, first.written),
-        (record.state, first.state),
-        (record.gradients, first.gradients),
-    ]
-    for ours, theirs in parts:
+    for ours, theirs in zip(record.parts, twin.parts, strict=True):
         ours.update(
             {path: theirs[path] for path, leaf in ours.items() if path in theirs and same_bits(leaf, theirs[path])}
         )
+    if record.steps and _same_steps(record, twin):
+        record.steps = twin.steps
+
+
+def _same_steps(one: CallRecord, other: CallRecord) -> bool:
+    ours, theirs = one.steps or (), other.steps or ()
+    return len(ours) == len(theirs) and all(map(same_step, ours, theirs))
+
+
+def _did_the_same(record: CallRecord, first: CallRecord) -> bool:
     updates = [Flat({name: each.after for name, each in call.updates.items()}) for call in (record, first)]
-    if same_steps := len(record.steps or ()) == len(first.steps or ()) and all(
-        map(same_step, record.steps or (), first.steps or ())
-    ):
-        record.steps = first.steps
-    record.as_at_first = (
-        same_steps
-        and all(same_leaves(*pair) for pair in parts)
+    return (
+        _same_steps(record, first)
+        and all(map(same_leaves, record.parts, first.parts))
         and same_leaves(*updates)
         and (record.aliases, record.devices) == (first.aliases, first.devices)
     )

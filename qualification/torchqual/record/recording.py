@@ -110,6 +110,14 @@ class CallRecord:
     def results(self) -> Flat:
         return Flat(self.outputs | stacked(self.steps or ()))
 
+    @property
+    def parts(self) -> tuple[Flat, ...]:
+        return self.outputs, self.written, self.state, self.gradients
+
+    def tensors(self) -> list[Tensor]:
+        of_steps = [tensor for step in self.steps or () for tensor in step.results.values()]
+        return [tensor for part in self.parts for tensor in part.tensors().values()] + of_steps
+
 
 @dataclass
 class Recording:

@@ -11,6 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from torchqual._compat.dynamo import compiler_imported
+from torchqual._util import spill
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import DeclarationError
 from torchqual._util.hashing import hash_tensors, hash_text, hash_tree
@@ -123,32 +124,46 @@ class Reference:
         """The subject as it was recorded."""
         return replace(subject, input_gradients=self.input_gradients, watched=self.watched, stepwise=self.stepwise)
 
+    def outline(self) -> "Reference":
+        """Enough to run a candidate, though not to judge it."""
+        repeats = [CallRecord(call.number, call.repeat) for call in self.eager.repeats]
+        eager = Recording(repeats=repeats, error=self.eager.error, operators=self.eager.operators)
+        return replace(self, eager=eager, golden=None, second=None, draws=None)
+
     def save(self, path: Path) -> None:
-        partial = path.with_suffix(".partial")
-        try:
-            torch.save(self, partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        spill.save(self, path)
 
     @staticmethod
     def load(path: Path) -> "Reference":
-        return torch.load(path, weights_only=False, mmap=True)
+        return spill.load(path)
 
 
-def record_reference(subject: Subject, step: Step = None, full: Reference | None = None) -> Reference:
+class Listener:
+    """Hears how far the recording of a reference has come."""
+
+    def loaded(self) -> None:
+        """`model` has returned for the first time."""
+
+    def outlined(self, outline: Reference) -> None:
+        """Only golden is left."""
+
+
+def record_reference(
+    subject: Subject, step: Step = None, full: Reference | None = None, listener: Listener | None = None
+) -> Reference:
     """Run eager twice and golden once. Only one model is on the device at a time.
 
     `full` is the reference without the lossy `step`, whose golden may serve again.
     """
+    listener = listener or Listener()
     if not subject.declared.gradients:
-        return _record(subject, step, full.golden if full else None)
+        return _record(subject, step, listener, full.golden if full else None)
     try:
-        return _record(replace(subject, input_gradients=True), step)
+        return _record(replace(subject, input_gradients=True), step, listener)
     except ModelError as error:  # an input that is written to, or goes to NumPy, cannot require a gradient
         note = f"the inputs' gradients are not compared, since eager then raises {error}"
     release_memory()
-    reference = _record(subject, step)
+    reference = _record(subject, step, listener)
     reference.notes.append(note)
     return reference
 
@@ -164,12 +179,13 @@ def golden_step(eager: Side, step: Step) -> Step:
     return step if step and castable and not quantises_activations(eager) else None
 
 
-def _record(subject: Subject, step: Step, full_golden: Recording | None = None) -> Reference:
+def _record(subject: Subject, step: Step, listener: Listener, full_golden: Recording | None = None) -> Reference:
     on_gpu = subject.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(subject.device)
     side = subject.side(step)
     calls = side.calls()
+    listener.loaded()
     identity, compiled = Identity.of(side, calls), holds_compiled_module(side.model)
     for_golden = golden_step(side, step)
     reference, boundary, dtype = _eager(side, calls, count_operators=True)
@@ -182,7 +198,7 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     calls = side.calls()
     identity.require(Identity.of(side, calls), "on two calls")
     with Watch().active() if compiler_imported() else nullcontext(Watch()) as watch:
-        second = observe(side, calls, plan=(), watch=watch)
+        second = observe(side, calls, plan=(), watch=watch, like=reference.eager)
     reference.ran_compiled = compiled or any(call.evidence.entries.total() for call in second.calls)
     _note_repeatability(subject, reference, second)
     reference.stateful, reference.drifts = on_any_rank(reference.stateful), on_any_rank(reference.drifts)
@@ -194,6 +210,8 @@ def _record(subject: Subject, step: Step, full_golden: Recording | None = None) 
     reference.watched, reference.stepwise, reference.drifts = seen.watched, seen.stepwise, seen.drifts
     reference.attention_drew = any(call.trace and call.trace.attention_drew for call in reference.eager.calls)
     release_memory()
+    if not seen.stepwise_for_choices:
+        listener.outlined(reference.outline())
 
     if full_golden and not (for_golden or seen.watched or seen.stepwise):
         reference.golden = full_golden

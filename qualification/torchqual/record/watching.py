@@ -57,13 +57,13 @@ def watch_again(eager: Recording, subject: Subject, step: Step, unchanged: list[
     """
     can_step = subject.piped and not subject.declared.gradients
     stepwise = can_step and (len(subject.targets) > 1 or any(map(_returns_more_than_floats, eager.calls)))
-    plain = None if stepwise else _run(subject, step, unchanged, plan=eager.plan if drifts else [])
+    plain = None if stepwise else _run(subject, step, unchanged, eager, plan=eager.plan if drifts else [])
     traces = [call.trace for call in plain.every if call.trace] if plain else []
     for_choices = can_step and any(not made.in_target for trace in traces for made in trace.made)
     unchanged.clear()
     stepped = None
     if stepwise or for_choices:
-        stepped = _run(replace(subject, stepwise=True), step, [], plan=eager.plan)
+        stepped = _run(replace(subject, stepwise=True), step, [], eager, plan=eager.plan)
     recording = stepped or plain or Recording()
     for ours, theirs in zip(recording.every, eager.every, strict=False):
         theirs.trace, theirs.steps = ours.trace, ours.steps
@@ -74,17 +74,17 @@ def watch_again(eager: Recording, subject: Subject, step: Step, unchanged: list[
     return Seen(watched, stepwise, for_choices, drifts)
 
 
-def _run(subject: Subject, step: Step, unchanged: list[Side], plan: list[int]) -> Recording | None:
+def _run(subject: Subject, step: Step, unchanged: list[Side], like: Recording, plan: list[int]) -> Recording | None:
     for watched in (True, False) if subject.stepwise else (True,):
         with suppress(ModelError):  # some operators refuse to be watched
-            return _observed(_as_new(subject, step, unchanged), plan, watched=watched)
+            return _observed(_as_new(subject, step, unchanged), like, plan, watched=watched)
     return None
 
 
-def _observed(side: Side, plan: list[int], *, watched: bool) -> Recording | None:
+def _observed(side: Side, like: Recording, plan: list[int], *, watched: bool) -> Recording | None:
     if side.subject.stepwise and _has_hooks(side):
         return None
-    return observe(side, side.calls(), plan=plan, watcher=watching_eager(side) if watched else None)
+    return observe(side, side.calls(), plan=plan, watcher=watching_eager(side) if watched else None, like=like)
 
 
 def _as_new(subject: Subject, step: Step, unchanged: list[Side]) -> Side:

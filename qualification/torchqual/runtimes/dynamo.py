@@ -8,7 +8,6 @@ from unittest.mock import patch
 from torchqual._compat.dynamo import watch_dynamo_graphs, watch_fallbacks
 from torchqual.declare.runtime import Observer, Runtime
 from torchqual.findings import Caveat, CaveatKind, Remark
-from torchqual.recipes.regions.graphs import Graphs, NoGraph
 
 
 class DynamoRuntime(Runtime):
@@ -16,6 +15,8 @@ class DynamoRuntime(Runtime):
 
     @contextmanager
     def watching(self, observer: Observer) -> Iterator[None]:
+        from torchqual.recipes.regions.graphs import Graphs, NoGraph  # which imports dynamo, in a second or more
+
         report = Graphs.report_fallback
 
         def region_fell_back(graphs: Graphs, region: str, reason: NoGraph) -> None:

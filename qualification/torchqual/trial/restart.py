@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
+from torchqual._util import spill
 from torchqual._util.hashing import hash_tree
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Flat
@@ -47,11 +46,11 @@ class ColdStart:
         return cls(started.start, recording.ran, kept, _gradients_hash(recording))
 
     def save(self, path: Path) -> None:
-        torch.save(self, path)
+        spill.save(self, path)
 
     @staticmethod
     def load(path: Path) -> "ColdStart":
-        return torch.load(path, weights_only=False, mmap=True)
+        return spill.load(path)
 
 
 @dataclass

@@ -55,6 +55,8 @@ class Setup:
     """Whether kernels are judged at every precision, unless the class says otherwise."""
     keep: Callable[[Judgement], None] = lambda judgement: None
     """Is given what has been found so far, before a step that could end the process."""
+    awaited: Callable[[], Reference] | None = None
+    """Waits for the whole reference, while `reference` is only its outline."""
     _scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)
 
     @classmethod
@@ -87,9 +89,16 @@ class Setup:
             candidate = Candidate.build(side, self.variant, example, watched=watched, aligned=aligned)
             self.progress(Stage("preparing to record"))
             recording = candidate.observe(calls, self.reference, self.progress)
+        self._complete_reference()
         self.progress(Stage("comparing"))
         seconds = candidate.build_s + (recording.calls[0].seconds if recording.calls else 0.0)
         return Started(candidate, example, calls, identity, recording, caches.start(seconds), graph_breaks() - breaks)
+
+    def _complete_reference(self) -> None:
+        if self.awaited:
+            self.progress(Stage("waiting for golden"))
+            outline, self.reference, self.awaited = self.reference, self.awaited(), None
+            self.exact = self.reference if self.exact is outline else self.exact
 
     def sides(self, recording: Recording, reference: Reference | None = None) -> Sides:
         declared = self.subject.declared

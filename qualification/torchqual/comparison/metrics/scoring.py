@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchqual._util.errors import DeclarationError, first_line
+from torchqual._util.spill import page_out
 from torchqual._util.tree import Flat, plain_tensor
 from torchqual.comparison.metrics.metric import Metric
 
@@ -97,7 +98,9 @@ def _pairs(root: str, candidate: Sequence[Flat], eager: Sequence[Flat]) -> Itera
 def _given(leaf: Tensor | int | str) -> Tensor | str:
     """A copy, since a user's function may write to it, and the other checks read the same record."""
     if isinstance(leaf, Tensor):
-        return plain_tensor(leaf).clone()
+        copy = plain_tensor(leaf).clone()
+        page_out(leaf)
+        return copy
     return leaf if isinstance(leaf, str) else torch.tensor(leaf)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from torchqual._util.devices import seed_everything
 from torchqual._util.errors import DeclarationError, first_line
-from torchqual._util.process import HOST
+from torchqual._util.processes import HOST
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.fixtures import with_fixtures
 from torchqual.execute.job import Host, Job

@@ -1,6 +1,7 @@
 """What a package accepts. AOTInductor checks nothing itself, and misreads whatever else it is given."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -175,11 +176,21 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
     return order if tensor.permute(order).is_contiguous() else tuple(range(tensor.ndim))
 
 
-def laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
-    """`tensor` itself if it is dense in this order, aligned, and holds its values literally, else a copy that is."""
-    # A GPU package would copy a misaligned input itself, and never copy its writes back.
-    aligned = not tensor.is_cuda or tensor.data_ptr() % GPU_ALIGNMENT == 0
-    if aligned and tensor.permute(order).is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+def is_tiny(shape: Sequence[object], itemsize: int) -> bool:
+    """Whether alignment could not help, as with a time step that is a view into a sampler's schedule."""
+    sizes = [size for size in shape if isinstance(size, int)]
+    return len(sizes) == len(shape) and math.prod(sizes) * itemsize < GPU_ALIGNMENT
+
+
+def as_input(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """A GPU package would copy a misaligned input itself, and never copy its writes back."""
+    misaligned = tensor.is_cuda and tensor.data_ptr() % GPU_ALIGNMENT != 0
+    return laid_out(tensor, spec.order, copy=misaligned and (spec.written or not is_tiny(spec.shape, tensor.itemsize)))
+
+
+def laid_out(tensor: Tensor, order: tuple[int, ...], *, copy: bool = False) -> Tensor:
+    """`tensor` itself if it is dense in this order and holds its values literally, else a copy that does."""
+    if not copy and tensor.permute(order).is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchqual._compat.tensors import is_pytree_node, pytree
 from torchqual._util.errors import ContractError, PackageError
 from torchqual.recipes.packages.archive import FileIdentity, build_machine, inspect_package
-from torchqual.recipes.packages.contract import laid_out
+from torchqual.recipes.packages.contract import as_input
 from torchqual.recipes.packages.runner import Runner
 from torchqual.recipes.packages.shared_weights import WEIGHTS, Constants
 
@@ -83,7 +83,7 @@ class Package:
             tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             return self._runner(_device_of(tensors)).call(args, kwargs)
         admitted = self.contract.admit(args, kwargs)
-        tensors = [laid_out(tensor, spec.order) for tensor, spec in admitted]
+        tensors = [as_input(tensor, spec) for tensor, spec in admitted]
         runner = self._runner(_device_of(tensors))
         if self._constants.read_only or not self._keys:
             result = runner.run(tensors)

@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 
-from torchqual._compat.aoti import compiler_probed_meanwhile, rewriting_package_source, without_autocast
+from torchqual._compat.aoti import (
+    assuming_no_alignment,
+    compiler_probed_meanwhile,
+    rewriting_package_source,
+    without_autocast,
+)
 from torchqual._compat.autotune import around_package_tuning, around_shrinking
 from torchqual._compat.inductor import cache_folder
 from torchqual._compat.kernels.mapping import mapping_kernels
 from torchqual.recipes.cpu_kernels import raising_safely
+from torchqual.recipes.packages.contract import is_tiny
 from torchqual.recipes.tuning import descents
 from torchqual.recipes.tuning.autotune import reuse_autotuning
 
@@ -54,6 +60,7 @@ def _fit_for_a_service(source: str) -> str:
 def building_packages(options: Mapping[str, Any]) -> Iterator[None]:
     with ExitStack() as stack, torch.no_grad(), without_autocast(), rewriting_package_source(_fit_for_a_service):
         stack.enter_context(mapping_kernels())
+        stack.enter_context(assuming_no_alignment(lambda example: is_tiny(example.shape, example.itemsize)))
         if reuse_autotuning().active:
             stack.enter_context(around_package_tuning(descents.side_by_side))
             stack.enter_context(around_shrinking(descents.shrink_with_workers))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchqual._util.hashing import hash_tensor, hash_text
+from torchqual._util.spill import page_out
 from torchqual._util.tree import Flat, has_storage, host_copy, replace_tensors
 from torchqual._util.tree.walk import walk
 from torchqual.record.bits import same_leaves
@@ -81,4 +82,6 @@ def stacked(steps: Sequence[Step]) -> Flat:
             key = f"{step.target}(){path}", tensor.shape, tensor.dtype
             groups[key].append(tensor)
             first.setdefault(key, number)
-    return Flat({f"{key[0]} from step {first[key]}": torch.stack(tensors) for key, tensors in groups.items()})
+    stacks = Flat({f"{key[0]} from step {first[key]}": torch.stack(tensors) for key, tensors in groups.items()})
+    page_out(*(tensor for tensors in groups.values() for tensor in tensors))
+    return stacks

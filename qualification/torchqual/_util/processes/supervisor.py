@@ -7,10 +7,10 @@ import ctypes
 import fcntl
 import os
 import signal
-import subprocess
 import sys
 import termios
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +19,8 @@ import psutil
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(parent: int, command: list[str]) -> int:
+def supervise(start: Callable[[], int], abandoned: Callable[[], bool]) -> int:
+    """`start` returns the id of a child process. A status above 128 stands for the signal that ended it."""
     # Orphans, daemons included, now become our children, where we can find them.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with suppress(OSError):  # when memory runs out, the kernel is to end one of these, not the process that waits
@@ -29,17 +30,19 @@ def main(parent: int, command: list[str]) -> int:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    child = subprocess.Popen(command)
-    while child.poll() is None and os.getppid() == parent and not stop.wait(0.02):
-        pass
+    child, status = start(), -signal.SIGKILL.value
+    while not (abandoned() or stop.wait(0.02)):
+        if (ended := os.waitpid(child, os.WNOHANG))[0]:
+            status = os.waitstatus_to_exitcode(ended[1])
+            break
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(descendants, timeout=1)
-    status = -signal.SIGKILL if child.returncode is None else child.returncode
     return 128 - status if status < 0 else status
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), sys.argv[2:]))
+    parent, command = int(sys.argv[1]), sys.argv[2:]
+    sys.exit(supervise(lambda: os.posix_spawn(command[0], command, os.environ), lambda: os.getppid() != parent))

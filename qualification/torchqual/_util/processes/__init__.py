@@ -3,13 +3,14 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from torchqual._util.processes.launch import Launch, Supervised, start_afresh, with_import_path
 
 HOST = "torchqual-host"
 """The name of the plugin that makes a child's pytest session run one phase. There our own plugin only collects."""
@@ -38,51 +39,28 @@ def run_module(
     cancel: threading.Event | None = None,
     cwd: str | None = None,
     paused: Callable[[], bool] = lambda: False,
+    start: Callable[[Launch], Supervised] = start_afresh,
 ) -> Fault | None:
     """Run `python -m module argument` with this process's import path. Returns how it went wrong, or None.
 
     Time while `paused()` does not count toward the timeout.
     """
-    python = [sys.executable, "-P"]
-    supervisor = Path(__file__).with_name("supervisor.py")
-    command = [
-        *python,
-        str(supervisor),
-        str(os.getpid()),
-        *python,
-        "-u",
-        "-X",
-        "faulthandler",
-        "-m",
-        module,
-        str(argument),
-    ]
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **(environment or {})}
-    with log.open("ab") as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=variables,
-            cwd=cwd,
-            process_group=0,  # not a session: Linux would give each an equal share of the cores, however nice it is
-        )
+    variables = with_import_path(dict(environment or {}))
+    process = start(Launch(module, (str(argument),), log, variables, cwd or os.getcwd()))
     spent, last = 0.0, time.monotonic()
     try:
-        while process.poll() is None:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return _describe(process.wait(0.1))
             now = time.monotonic()
             spent, last = spent + (0.0 if paused() else now - last), now
             if timeout is not None and spent > timeout:
                 return Fault(f"timed out after {timeout:g} s", timed_out=True)
             if cancel and cancel.is_set():
                 return Fault("was cancelled")
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(0.1)
     finally:
         process.terminate()
         process.wait()
-    return _describe(process.returncode)
 
 
 def log_tail(log: Path, lines: int = 60) -> str:
