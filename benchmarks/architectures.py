@@ -26,8 +26,8 @@ def padded_text(device: torch.device) -> dict[str, Tensor]:
     return {"input_ids": torch.randint(5, 30000, mask.shape, device=device) * mask, "attention_mask": mask.long()}
 
 
-class Compiled(Qualification):
-    variants = {"jit": inductor()}
+class Compiled:
+    variants: Any = {"jit": inductor()}
 
 
 class Text(Compiled):
@@ -35,20 +35,20 @@ class Text(Compiled):
         return [padded_text(device)]
 
 
-class Qwen3(Text):
+class Qwen3(Text, Qualification):
     def model(self, device: torch.device) -> Any:
         config = transformers.Qwen3Config(hidden_size=1024, intermediate_size=3072, num_hidden_layers=3)
         with device:
             return transformers.Qwen3ForCausalLM(config).bfloat16().eval()
 
 
-class Qwen3Moe(Text):
+class Qwen3Moe(Text, Qualification):
     def model(self, device: torch.device) -> Any:
         with device:
             return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(num_hidden_layers=2)).bfloat16().eval()
 
 
-class Gemma3(Text):
+class Gemma3(Text, Qualification):
     def model(self, device: torch.device) -> Any:
         layers = ["sliding_attention", "full_attention"]
         config = transformers.Gemma3TextConfig(num_hidden_layers=2, layer_types=layers, sliding_window=32)
@@ -56,13 +56,13 @@ class Gemma3(Text):
             return transformers.Gemma3ForCausalLM(config).bfloat16().eval()
 
 
-class ModernBert(Text):
+class ModernBert(Text, Qualification):
     def model(self, device: torch.device) -> Any:
         config = transformers.ModernBertConfig(num_hidden_layers=4)
         return transformers.ModernBertForMaskedLM(config).to(device).bfloat16().eval()
 
 
-class Deberta(Text):
+class Deberta(Text, Qualification):
     def model(self, device: torch.device) -> Any:
         config = transformers.DebertaV2Config(
             num_hidden_layers=2, relative_attention=True, position_buckets=256, pos_att_type=["p2c", "c2p"]
@@ -70,7 +70,7 @@ class Deberta(Text):
         return transformers.DebertaV2ForTokenClassification(config).to(device).half().eval()
 
 
-class Clip(Compiled):
+class Clip(Compiled, Qualification):
     def model(self, device: torch.device) -> Any:
         tower = {"num_hidden_layers": 2}
         config = transformers.CLIPConfig(text_config=tower, vision_config=tower)
@@ -81,7 +81,7 @@ class Clip(Compiled):
         return [{**text, "pixel_values": photos(224, device)}]
 
 
-class Wav2Vec2(Compiled):
+class Wav2Vec2(Compiled, Qualification):
     def model(self, device: torch.device) -> Any:
         return transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(num_hidden_layers=2)).to(device).half().eval()
 
@@ -93,7 +93,7 @@ class Wav2Vec2(Compiled):
         return model(sound).logits.argmax(-1)
 
 
-class Segformer(Compiled):
+class Segformer(Compiled, Qualification):
     def model(self, device: torch.device) -> Any:
         config = transformers.SegformerConfig(depths=[1, 1, 1, 1], num_labels=150)
         return transformers.SegformerForSemanticSegmentation(config).to(device).half().eval()
@@ -110,22 +110,22 @@ class Images(Compiled):
         return [photos(224, device)]
 
 
-class ConvNextV2(Images):
+class ConvNextV2(Images, Qualification):
     def model(self, device: torch.device) -> Any:
         return timm.create_model("convnextv2_tiny", depths=(1, 1, 2, 1)).to(device).half().eval()
 
 
-class Swin(Images):
+class Swin(Images, Qualification):
     def model(self, device: torch.device) -> Any:
         return timm.create_model("swin_tiny_patch4_window7_224", depths=(2, 2, 2, 1)).to(device).half().eval()
 
 
-class MobileNetV4(Images):
+class MobileNetV4(Images, Qualification):
     def model(self, device: torch.device) -> Any:
         return timm.create_model("mobilenetv4_conv_small").to(device).half().eval()
 
 
-class Flux(Compiled):
+class Flux(Compiled, Qualification):
     def model(self, device: torch.device) -> Any:
         with device:
             return diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1).bfloat16().eval()
@@ -144,7 +144,7 @@ class Flux(Compiled):
         return [{name: each.bfloat16() for name, each in call.items()}]
 
 
-class ConditionalUNet(Compiled):
+class ConditionalUNet(Compiled, Qualification):
     def model(self, device: torch.device) -> Any:
         unet = diffusers.UNet2DConditionModel(
             block_out_channels=(320, 640),

@@ -45,6 +45,20 @@ def test_ties_are_admitted_and_wrong_scores_are_not(name):
     assert judged(declared, precise(change=spoilt_weights)).failures
 
 
+def test_ties_are_admitted_in_a_model_that_draws_a_number_and_never_uses_it():
+    def labels(y):
+        torch.rand([])  # as a layer does for LayerDrop, before it asks whether it is training
+        return y.argmax(-1)
+
+    def compiled_as(choose):
+        return judged(scored(labels, rows=1024), precise(change=lambda model: setattr(model, "choose", choose)))
+
+    right = compiled_as(CHOICES["argmax"])
+    assert not right.findings
+    assert right.ties.admitted
+    assert compiled_as(lambda y: y.argmax(-1).index_fill(0, torch.arange(3), 0)).failures
+
+
 def test_the_operators_that_inference_mode_keeps_whole_are_watched():
     def choose(y):
         with torch.inference_mode():

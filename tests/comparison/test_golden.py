@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from torch import nn
-from trials import CPU, declare, planted, traced
+from trials import CPU, caveats, declare, judged, planted, traced
 
 from torchqual import Bounds, Lossy, Variant
 from torchqual.comparison.precision import FLOAT32
@@ -177,3 +177,21 @@ def test_a_model_that_comes_quantised_is_recognised_too():
         WIDE, declared=declare(lambda: ACTIVATIONS["torchao"](wide()), lambda: [rows(8).float().repeat(1, 4)])
     )
     assert record_reference(subject).precision.ceiling > FLOAT32.ceiling
+
+
+def test_golden_takes_eagers_answer_for_a_query_that_may_see_no_key(monkeypatch):
+    attention = nn.functional.scaled_dot_product_attention
+
+    def as_on_a_gpu(query, key, value, mask):
+        """cuDNN's kernel, which takes only 16 bits, lets such a query see every key. The others give zeros."""
+        return attention(query, key, value, mask | ~mask.any(-1, keepdim=True) if query.itemsize == 2 else mask)
+
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", as_on_a_gpu)
+    mask = torch.ones(32, 32, dtype=torch.bool).tril() & (torch.arange(32) >= 20)
+    declared = declare(
+        lambda: lambda *args: nn.functional.scaled_dot_product_attention(*args),
+        lambda: [(*torch.randn(3, 2, 32, 16).bfloat16(), mask)],
+    )
+    right = judged(declared, traced)
+    assert (right.findings, caveats(right)) == ([], set())
+    assert judged(declared, planted(lambda compiled, *args: compiled(*args) * 1.03)).failures

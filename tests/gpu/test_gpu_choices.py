@@ -53,9 +53,20 @@ def test_training_with_dropout_in_attention_qualifies(cuda):
 
     def louder(model, example):
         compiled = inductor()(model, example)
-        return lambda x: compiled(x) * 1.02
+        return lambda x: (y := compiled(x)) + 0.02 * y.detach()
 
     assert ("error", "values") in kinds(trial(declared, louder, cuda).judgement)
+
+
+def test_golden_survives_queries_that_may_see_no_key(cuda):
+    def inputs():
+        seen = torch.arange(128, device=cuda) >= torch.tensor([0, 100], device=cuda).view(2, 1, 1, 1)
+        mask = seen & torch.ones(128, 128, dtype=torch.bool, device=cuda).tril()
+        return [(*torch.randn(3, 2, 4, 128, 64, device=cuda).bfloat16(), mask)]
+
+    declared = declare(lambda: lambda *args: nn.functional.scaled_dot_product_attention(*args) * 3, inputs)
+    right = trial(declared, inductor(), cuda).judgement
+    assert (right.findings, caveats(right)) == ([], set())
 
 
 def test_a_cast_with_metrics_and_a_refusal_that_ends_the_context(tmp_path):

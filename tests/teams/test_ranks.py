@@ -7,7 +7,7 @@ import pytest
 from manual import example
 from projects import UNTIMED, qualify, write
 
-from torchqual.execute import ranks
+from torchqual.execute.children import ranks
 from torchqual.execute.job import Folders, Job, Location
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import CheckId, Finding, Kind, Phase

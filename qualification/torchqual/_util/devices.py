@@ -42,6 +42,14 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_usable(device: torch.device) -> bool:
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
 def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():

@@ -14,7 +14,7 @@ from torchqual._util.tree import Flat, drained, flatten, plain_tensor
 from torchqual._util.tree.tensors import as_real
 from torchqual.comparison import channels, rule
 from torchqual.comparison.bounds import Bounds
-from torchqual.comparison.measure import Measurement, block_size, extremes, measure, parts
+from torchqual.comparison.measure import Measurement, extremes, fits_at_once, measure, parts
 from torchqual.comparison.precision import Precision, effective_precision, for_averages
 from torchqual.comparison.results import Comparison, Mismatch, OutputComparison
 from torchqual.comparison.spread import position
@@ -154,7 +154,7 @@ class _Judge:
         draws: list[tuple[Any, Any]],
         device: torch.device,
     ) -> OutputComparison:
-        if expected.numel() <= block_size(device):  # or each pass would copy them there again
+        if fits_at_once(expected.numel(), device):  # or each pass would copy them there again
             actual, expected = actual.to(device), expected.to(device)
             golden = plain_tensor(golden).to(device) if isinstance(golden, Tensor) else golden
         path, span = output.path, extremes(expected, device)

@@ -70,6 +70,13 @@ def block_size(device: torch.device) -> int:
     return 2**20 if device.type == "cpu" else 2**24
 
 
+def fits_at_once(count: int, device: torch.device) -> bool:
+    """Whether three results of this many elements may be copied to the device whole. Neighbours keep most of it."""
+    return count <= block_size(device) or (
+        device.type == "cuda" and 16 * count <= torch.cuda.mem_get_info(device)[0] / 8
+    )
+
+
 def counts_in_window(device: torch.device, count: int) -> bool:
     return device.type == "cuda" and count > 2**18 and not torch.are_deterministic_algorithms_enabled()
 

@@ -14,9 +14,9 @@ from torchqual._util.files import read_pickle, write_pickle
 from torchqual._util.processes import Fault, run_module
 from torchqual._util.processes.forking import ForkServer
 from torchqual._util.processes.launch import start_afresh
+from torchqual.execute.children.ranks import run_ranks
 from torchqual.execute.job import Job
 from torchqual.execute.pool import Work
-from torchqual.execute.ranks import run_ranks
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import Finding, Kind, Status
 from torchqual.trial.stages import Blame, Stage
@@ -82,7 +82,7 @@ class ChildExecutor(Executor):
         result = read_pickle(saved[0]) if saved else PhaseResult()
         if job.file("result") not in saved:
             _note_death(result, fault or Fault("ended early"), stage_of(job))
-        elif fault:  # only what the variant loaded has exit handlers that could do this
+        elif fault and not result.spoilt_device:  # only what the variant loaded has exit handlers that could do this
             _note_death(result, fault, Stage("exiting", Blame.VARIANT))
         return result
 

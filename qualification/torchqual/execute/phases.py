@@ -10,7 +10,7 @@ from filelock import Timeout
 
 from torchqual._compat.dynamo import reset_compiler
 from torchqual._compat.inductor import watch_dropped_candidates
-from torchqual._util.devices import frozen_heap, is_out_of_memory, memory_errors, release_memory
+from torchqual._util.devices import frozen_heap, is_out_of_memory, is_usable, memory_errors, release_memory
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.turns import device_lock, sharing_device
 from torchqual.comparison.metrics import checked_metrics
@@ -132,6 +132,7 @@ def build(work: PhaseWork) -> None:
         if is_sound and CheckId.REJECTED in job.checks:  # last, since one may leave the GPU unusable
             last = Judgement()
             last.run(rejected, trial)
+            result.spoilt_device = not is_usable(setup.subject.device)
             work.add(last)
 
 

@@ -14,7 +14,7 @@ from torchqual._util.errors import DeclarationError, UnsupportedTorchError, firs
 from torchqual._util.turns import device_lock, sharing_device
 from torchqual.declare.declaration import check_declaration
 from torchqual.declare.subject import Step, Subject
-from torchqual.execute.children.head_start import Signals
+from torchqual.execute.head_start import Signals
 from torchqual.execute.job import Job
 from torchqual.execute.pool import Pool
 from torchqual.execute.result import PhaseResult

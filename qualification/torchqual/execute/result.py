@@ -22,6 +22,8 @@ class PhaseResult:
     """Without that, no later phase runs."""
     short_of_memory: bool = False
     """Whether it failed, or proved less than it could have, for lack of memory."""
+    spoilt_device: bool = False
+    """Whether a rejected call tripped an assertion on the GPU, after which no process can end in good order."""
     log: str = ""
     """The end of it, where something went wrong."""
 

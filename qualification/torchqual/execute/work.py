@@ -14,7 +14,7 @@ from torchqual._util.files import write_pickle
 from torchqual.declare.declaration import Declaration, check_declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.variant import Variant
-from torchqual.execute.children.head_start import await_outline, await_reference
+from torchqual.execute.head_start import await_outline, await_reference
 from torchqual.execute.job import Job
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import Finding, Kind, Status

@@ -21,7 +21,7 @@ SHAPE_TOLERANCE = 0.03
 def wrong_distributions(candidate: Draws, eager: Draws, precision: Precision) -> Iterator[Finding]:
     gradients = [drawn.samples for place, drawn in eager.items() if place.is_gradient]
     sizes = sorted(_rms(samples) for samples in gradients if samples is not None)
-    for place, (theirs, _) in eager.items():
+    for place, (theirs, varies) in eager.items():
         check = CheckId.GRADIENTS if place.is_gradient else CheckId.ERROR
         if theirs is None or not theirs.numel() or place not in candidate:
             continue  # the comparison of structure speaks for a tensor that is missing
@@ -32,7 +32,7 @@ def wrong_distributions(candidate: Draws, eager: Draws, precision: Precision) ->
         elif theirs.isfinite().all() and not ours.isfinite().all():
             text = "is not finite under some seeds, and eager's always is"
             yield Finding(CheckId.FINITE, Kind.NON_FINITE, text, call=place.call, path=place.path)
-        else:
+        elif varies or candidate[place].varies:  # else its values have been compared, near ties and all
             # A gradient that cancels to nothing is rounding at the size of the others.
             size = max(_rms(theirs), sizes[len(sizes) // 2] if place.is_gradient else 0.0)
             if fault := _difference(_finite(ours), _finite(theirs), size, precision):

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -111,7 +112,7 @@ def run_golden(
         own = working_dtype(model, targets, torch.empty(1, dtype=dtype))
         high = torch.float32 if dtype.itemsize < 4 and own != torch.float64 else torch.float64
         try:
-            with _cast_up(model, targets, boundary, high, device, way, piped=piped):
+            with _cast_up(model, targets, boundary, dtype, high, device, way, piped=piped):
                 result = run(model)
         except Exception as error:
             reasons.append(first_line(error))
@@ -127,6 +128,7 @@ def _cast_up(
     model: Any,
     targets: Sequence[str],
     boundary: Boundary,
+    dtype: torch.dtype,
     high: torch.dtype,
     device: torch.device,
     way: _Way,
@@ -142,6 +144,7 @@ def _cast_up(
         with (
             _wide_arguments((args, kwargs), eager, high, piped=piped) as (wide_args, wide_kwargs),
             torch.autocast(device.type, enabled=False),
+            _empty_rows_as_in(boundary.autocast or dtype) if way is not _Way.BY_OPERATOR else nullcontext(),
             _wide_weights(locate(model, target)[0], high) if way is _Way.IN_EACH_CALL else nullcontext(),
             _Widening(high) if way is _Way.BY_OPERATOR else nullcontext(),
             _WideConvolutions(high) if way is _Way.BY_OPERATOR else nullcontext(),
@@ -158,6 +161,30 @@ def _cast_up(
                 module.__setstate__(module.__getstate__())
         with without_tf32(), intercept_targets(model, targets, cast):
             yield
+
+
+def _empty_rows_as_in(dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Attention is undefined for a query that may see no key, as in padding, and each kernel answers in its own way.
+
+    cuDNN's takes only 16 bits, so golden would have another, and differ from eager by far more than rounding.
+    """
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def like_eager(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+        wide = attention(query, key, value, attn_mask, *args, **kwargs)
+        if type(attn_mask) is not Tensor or (args[0] if args else kwargs.get("dropout_p")):
+            return wide
+        is_bias = attn_mask.is_floating_point()
+        empty = (attn_mask.isneginf() if is_bias else ~attn_mask).all(-1, keepdim=True)
+        if not empty.any():
+            return wide
+        mask = attn_mask.to(dtype) if is_bias else attn_mask
+        narrow = attention(query.to(dtype), key.to(dtype), value.to(dtype), mask, *args, **kwargs)
+        return torch.empty_like(wide).copy_(torch.where(empty, narrow.to(wide.dtype), wide))
+
+    return (
+        patch("torch.nn.functional.scaled_dot_product_attention", like_eager) if dtype.itemsize == 2 else nullcontext()
+    )
 
 
 @contextmanager

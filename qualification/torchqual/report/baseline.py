@@ -268,7 +268,7 @@ def _speed(now: Result, before: Result, alike: bool, drift: float) -> Iterator[C
     text = f"{ours.speedup:.3g}×, was {theirs.speedup:.3g}×"
     if not alike:
         yield Topic.SPEED.change("timings were not compared: the baseline is from other hardware", worse=False)
-    elif ours.speedup_quartiles[1] < (1 - drift) * theirs.speedup_quartiles[0]:
+    elif ours.span[1] < (1 - drift) * theirs.span[0]:
         yield Topic.SPEED.change(f"the speed-up has fallen by more than the noise: {text}")
-    elif (1 - drift) * ours.speedup_quartiles[0] > theirs.speedup_quartiles[1]:
+    elif (1 - drift) * ours.span[0] > theirs.span[1]:
         yield Topic.SPEED.change(f"the speed-up has risen: {text}", worse=False)

@@ -150,6 +150,8 @@ class Timing(Part):
     iqr_s: float
     samples_s: Annotated[list[float], Meta(min_length=1)]
     peak_bytes: Count
+    disturbed: Annotated[Count, Meta(description="Further rounds, which were slow and are not among the samples.")] = 0
+    quarters_s: Annotated[list[float], Meta(description="The median that each quarter of the timing gave.")] = []
 
 
 class Latency(Part):
@@ -160,6 +162,11 @@ class Latency(Part):
     break_even_calls: Count | None
     interleaved: bool
     memory_counted: Annotated[bool, Meta(description="False where the runtime allocates out of torch's sight.")] = True
+    speedup_interval: Annotated[tuple[float, float] | None, Meta(description="Where a repeat should fall.")] = None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.speedup_interval or self.speedup_quartiles
 
     @property
     def compiled_bytes(self) -> int | None:

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import torch
-
-from torchqual._util.devices import synchronize
+from torchqual._util.devices import is_usable, synchronize
 from torchqual._util.errors import DeclarationError, first_line
 from torchqual._util.tree import as_calls, clone
 from torchqual.declare.declaration import Declaration
@@ -40,7 +38,7 @@ def rejected(trial: Trial) -> Iterator[Remark]:
 
         setup.progress(Stage(f"making {point}", Blame.VARIANT_IF_FATAL))
         ours = _refusal(on_the_variant)
-        if _is_usable(device):
+        if is_usable(device):
             setup.progress(Stage(f"running eager at {point}"))
             theirs = _refusal(lambda call=call: setup.eager.exact([call], Route()))  # type: ignore[misc]
             if theirs is None:
@@ -50,7 +48,7 @@ def rejected(trial: Trial) -> Iterator[Remark]:
                 yield Finding(ID, Kind.ACCEPTED, f"it returned a result, where eager raises {theirs}", point=point)
             elif ours.partition(":")[0] != theirs.partition(":")[0]:
                 yield Note(f"on {point}, eager raises {theirs}, and the variant {ours}")
-        if not _is_usable(device) and number < len(calls):
+        if not is_usable(device) and number < len(calls):
             text = "it trips an assertion on the GPU, after which no further call can run; put it last"
             yield Finding(ID, Kind.NOTHING_COMPARED, text, point=point, status=Status.INCOMPLETE)
             return
@@ -62,11 +60,3 @@ def _refusal(call: Callable[[], object]) -> str | None:
     except ModelError as error:
         return first_line(error).removeprefix("ModelError: ")
     return None
-
-
-def _is_usable(device: torch.device) -> bool:
-    try:
-        synchronize(device)
-    except RuntimeError:
-        return False
-    return True

@@ -133,7 +133,7 @@ class Setup:
 
         first = judge(sides)
         first.ties = ties_of(sides.reference)
-        if counts or not on_any_rank(may_be_ties(first, sides, self.subject.stepwise)):
+        if not on_any_rank(may_be_ties(first, sides, self.subject.stepwise)):
             return settled(first)
         self.progress(Stage("reading the candidate's choices", Blame.VARIANT_IF_FATAL))
         lead = lead_of(candidate, recording, calls, sides.reference)

@@ -23,6 +23,7 @@ from torchqual.declare.subject import Side
 from torchqual.declare.target import Arguments, Call, parameters_of
 from torchqual.record.calling import call_with_gradients
 from torchqual.report.measured import Latency, Start, Timing
+from torchqual.trial import steadiness
 
 WARM_UP, LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 7, 200, 2.0
 
@@ -112,23 +113,44 @@ def time_sides(
     for each in passes:
         each.warm_up()
     wait_for_quiet()
-    deadline = time.perf_counter() + SECONDS
-    for number in range(MOST_ROUNDS):
-        for each in reversed(passes) if number % 2 else passes:
-            each.time()
-        if number + 1 >= LEAST_ROUNDS and on_any_rank(time.perf_counter() > deadline):
-            break
-    return {each.name: each.timing() for each in passes}
+    rounds: list[list[float]] = []
+
+    def go_on(seconds: float, most: int, enough: Callable[[], bool]) -> None:
+        deadline = time.perf_counter() + seconds
+        while len(rounds) < LEAST_ROUNDS or not (
+            len(rounds) >= most or on_any_rank(time.perf_counter() > deadline) or not on_any_rank(not enough())
+        ):
+            step = -1 if len(rounds) % 2 else 1
+            rounds.append([each.time() for each in passes[::step]][::step])
+
+    go_on(SECONDS, MOST_ROUNDS, lambda: False)
+    go_on(2 * SECONDS, 3 * MOST_ROUNDS, lambda: steadiness.is_steady(rounds))
+    kept, parts = steadiness.undisturbed(rounds, LEAST_ROUNDS), steadiness.by_part(rounds)
+    timings = {}
+    for index, each in enumerate(passes):
+        samples = [times[index] for times in kept]
+        low, median, high = statistics.quantiles(samples)
+        timings[each.name] = Timing(
+            median_s=median,
+            iqr_s=high - low,
+            samples_s=samples,
+            peak_bytes=each.peak_bytes,
+            disturbed=len(rounds) - len(kept),
+            quarters_s=[times[index] for times in parts],
+        )
+    return timings
 
 
 def latency_of(eager: Timing, compiled: Timing, cold_s: float, *, interleaved: bool) -> Latency:
     ratios = [one / other for one, other in zip(eager.samples_s, compiled.samples_s, strict=False)]
     low, _, high = statistics.quantiles(ratios)
-    saved = eager.median_s - compiled.median_s
+    saved, speedup = eager.median_s - compiled.median_s, eager.median_s / compiled.median_s
+    quarters = [one / other for one, other in zip(eager.quarters_s, compiled.quarters_s, strict=True)]
     return Latency(
         eager=eager,
         compiled=compiled,
-        speedup=eager.median_s / compiled.median_s,
+        speedup=speedup,
+        speedup_interval=steadiness.interval(speedup, quarters),
         speedup_quartiles=(low, high),
         break_even_calls=int(cold_s // saved) + 1 if saved > 0 else None,
         interleaved=interleaved,
@@ -140,7 +162,6 @@ class Passes:
 
     def __init__(self, name: str, side: Side, calls: list[Arguments]) -> None:
         self.name, self.side, self.calls, self.device = name, side, calls, side.subject.device
-        self.samples: list[float] = []
         self.peak_bytes = 0
         self.lazy = False
         """Whether a result has to be drained, which is too slow to do for nothing."""
@@ -152,16 +173,12 @@ class Passes:
         with self._beside_builds():
             self.peak_bytes = self._peak_bytes()
 
-    def time(self) -> None:
+    def time(self) -> float:
         calls = self.prepared()
         synchronize(self.device)
         started = time.perf_counter()
         self.run(calls)
-        self.samples.append((time.perf_counter() - started) / len(calls))
-
-    def timing(self) -> Timing:
-        low, median, high = statistics.quantiles(self.samples)
-        return Timing(median_s=median, iqr_s=high - low, samples_s=self.samples, peak_bytes=self.peak_bytes)
+        return (time.perf_counter() - started) / len(calls)
 
     def _beside_builds(self) -> AbstractContextManager[None]:
         return turn(alone=False) if self.device.type == "cuda" else nullcontext()

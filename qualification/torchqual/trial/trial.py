@@ -95,6 +95,8 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
 
     def counts(finding: Finding) -> bool:
         place = Place(finding.call or 0, finding.path or "", finding.check is CheckId.GRADIENTS)
+        if finding.kind is Kind.CHOICE:
+            return bool(draws) and not any(each.varies for each in draws.values())
         if finding.kind is Kind.SHAPE:
             drawn = draws.get(place._replace(call=min(place.call, MOST_INPUTS)))
             return drawn is None or drawn.samples is not None

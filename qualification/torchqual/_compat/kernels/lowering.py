@@ -1,5 +1,6 @@
 """Follows one graph through Inductor's passes, its lowering and its scheduler, and makes its kernel map."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,6 +53,11 @@ class Mapper:
         self.results[id(data)] = node.name, data
         if node.target is torch.ops.aten.convolution.default and isinstance(data, ir.Loops):
             self._note_bare_convolution(graph, node, data, operations_before)
+        if _is_sorts_order(node) and isinstance(data, ir.Loops):
+            # Triton keeps it in narrower integers. It cannot be worked out again, since ties may fall either way.
+            self.lowered += [
+                _Lowered(node.name, graph.try_get_buffer(name), len(graph.operations)) for name in data.get_read_names()
+            ]
 
     def note_copy(self, graph: Any, source: Any, copy: Any) -> None:
         """A library call gets a copy of an operand that has no buffer, or the wrong strides."""
@@ -250,6 +256,11 @@ class Stops:
         """Inside one kernel, a value of 16 bits may be stored rounded, and go on unrounded."""
         is_narrow = any(each.step in self.narrow for each in self.sighted.get(source, ()))
         return is_narrow and self.stop_of[source] == self.stop_of[reader]
+
+
+def _is_sorts_order(node: Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem and node.args[1] == 1 else None
+    return isinstance(source, Node) and getattr(source.target, "overloadpacket", None) is torch.ops.aten.sort
 
 
 def _unboxed(value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Protocol
 import msgspec
 from msgspec import Struct
 
-FORMAT = 1
+FORMAT = 2
 """A map of another format is not read."""
 MARK = "torchqual stop"
 """The comment, with its number, that stands at each stop of the generated code."""

@@ -46,6 +46,8 @@ class Evaluation:
         self.dtypes: dict[str, Any] = {name: _dtypes(value) for name, value in given.items()}
         """As written. One for each tensor of a step that gives several."""
         self.terms: dict[str, float] = {}
+        self.free_order = False
+        """Whether a sort in it meets ties, which it may put in any order."""
         self.on_gpu: torch.device | None = None
         self.heard: Callable[[Step, Any, Any, Any], None] | None = None
         """Is told each step's arguments and result."""
@@ -58,12 +60,19 @@ class Evaluation:
             self.dtypes[step.name] = _dtypes(result)
             operands, results = _tensors([values[name] for name in step.reads]), _tensors(result)
             self.on_gpu = self.on_gpu or next((each.device for each in results if each.is_cuda), None)
+            if operators.name_of(step) == "sort" and "stable=True" not in step.arguments:
+                self.free_order |= self._has_ties(step, values, results[0])
             if operands and results and role_of(step) is Role.ACCUMULATES:
                 longest = max(size for each in operands for size in (*each.shape, 1))
                 self.terms[step.name] = max(longest, max(map(Tensor.numel, operands)) / max(results[0].numel(), 1))
             return result
 
         return self._run(apply)
+
+    def _has_ties(self, sort: Step, values: Mapping[str, Any], ordered: Tensor) -> bool:
+        named = named_arguments(operators.function_of(sort.operator), *self._arguments(sort, values))
+        rows = torch.atleast_1d(ordered).movedim(named.get("dim", -1), 0)
+        return bool((rows[1:] == rows[:-1]).any())
 
     def wide(self) -> Tensor:
         with without_tf32() if self._uses_tf32 else nullcontext():

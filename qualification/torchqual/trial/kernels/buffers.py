@@ -55,8 +55,11 @@ def broken_limit(
                 measured(limits)
                 return _wrong_step(evaluation, envelope)
             envelope.widen(_running(evaluation.shaken, sample).to(actual.device))
-        measured(limits := envelope.limits(final=True))
+        limits = envelope.limits(final=True)
         broken = [limit for limit in limits if not limit.held]
+        if broken and evaluation.free_order and name_of(piece.computing[0]) != "sort":
+            raise UnjudgedError("they go on from a sort whose order of ties they do not store")
+        measured(limits)
         if broken:
             return Broken(max(broken, key=lambda limit: limit.used))
         return _wrong_step(evaluation, envelope)

@@ -1,0 +1,84 @@
+"""Builds that are forked, or that begin before their reference is whole."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from projects import UNTIMED, qualify, write
+from test_schedule import PATIENCE_S, Fake, schedule, tasks_of  # noqa: F401
+from trials import CPU, Net, traced
+
+from torchqual._util.processes import run_module
+from torchqual._util.processes.forking import ForkServer
+from torchqual.findings import Phase
+
+
+def test_the_first_build_is_forked_and_runs_beside_golden(tmp_path):
+    write(
+        tmp_path,
+        """
+        from pathlib import Path
+
+        def noting(model, example):
+            Path("built").write_text(Path("/proc/self/cmdline").read_text())
+            return off_by(0.01)(model, example)
+
+        class Slow(Net):
+            variants = {"first": noting, "second": traced}
+
+            def golden(self, device):
+                if not Path("waited").exists():
+                    while not Path("built").exists():
+                        time.sleep(0.05)
+                    Path("waited").touch()
+                return self.model(device)
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED, children=True)
+    assert ran.verdicts == {"first": "failed", "second": "qualified"}
+    assert ran.kinds("first") == {"error": {"values"}}
+    assert "no_golden" not in ran.caveats("first")
+    assert "forking" in (tmp_path / "built").read_text()
+
+
+@pytest.mark.parametrize(("error", "builds"), [(torch.OutOfMemoryError("no room"), 2), (KeyError("no file"), 1)])
+def test_a_build_that_began_ahead_is_called_off(tasks_of, error, builds):  # noqa: F811
+    begun, cancelled = threading.Event(), []
+
+    class Ahead(Fake):
+        def run(self, job, work):
+            if work.ahead:
+                begun.set()
+                cancelled.append(work.cancel.wait(PATIENCE_S))
+            return super().run(job, work)
+
+    def model():
+        assert begun.wait(PATIENCE_S)
+        if not cancelled:
+            raise error
+        return Net().model(CPU)
+
+    result = schedule(fake := Ahead(), tasks_of({"v": traced}, model=model), jobs=2)["v"]
+    assert (cancelled, fake.ran("v")) == ([True], [Phase.BUILD] * builds)
+    assert (result.breakdown and result.breakdown.kind) == (None if builds == 2 else "eager")
+
+
+@pytest.mark.parametrize(
+    ("preload", "forked"), [("return True", True), ("return False", False), ("raise ImportError", False)]
+)
+def test_a_child_is_the_same_whether_its_server_may_fork_or_not(tmp_path, monkeypatch, preload, forked):
+    (tmp_path / "early.py").write_text(f"def preload(): {preload}")
+    (tmp_path / "child.py").write_text(
+        "import os, sys\n"
+        "print('early' in sys.modules, os.environ['WORD'], os.getcwd(), sys.argv[1])\n"
+        "os.abort() if sys.argv[1] == 'crash' else sys.exit(3)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    server, log = ForkServer("early", {"WORD": "the server's"}), tmp_path / "log"
+    options = {"timeout": PATIENCE_S, "environment": {"WORD": "own"}, "cwd": str(tmp_path), "start": server.start}
+    faults = [str(run_module("child", Path(argument), log, **options)) for argument in ("exit", "crash")]
+    server.close()
+    faults.append(str(run_module("child", Path("exit"), log, **options)))
+    assert faults == ["exited with status 3", "was killed by SIGABRT", "exited with status 3"]
+    assert log.read_text().splitlines()[0] == f"{forked} own {tmp_path} exit"
