@@ -23,7 +23,7 @@ if __name__ == "__main__":
     found = []
     for _ in range(args.repeats):
         timed = time_sides({"eager": subject.side(), "compiled": compiled}, compiled.calls())
-        found.append(latency := latency_of(*timed.values(), cold_s=0, interleaved=True))
+        found.append(latency := latency_of(timed["eager"], timed["compiled"], cold_s=0, interleaved=True))
         rounds = f"{len(latency.eager.samples_s)} rounds and {latency.eager.disturbed} disturbed"
         print(f"{latency.speedup:.3f}× ({latency.span[0]:.3f} to {latency.span[1]:.3f}), from {rounds}", flush=True)
     inside = [one.span[0] <= other.speedup <= one.span[1] for one, other in itertools.permutations(found, 2)]

@@ -13,6 +13,7 @@ from fused_cases import *
 
 for shape, dtype in zip(SHAPES.values(), (torch.float16, torch.float32)):
     assert_same_figures(sides(shape, dtype, "cpu"), "cpu")
+assert_a_misleading_sample_changes_nothing(sides((64, 64), torch.float16, "cpu"), "cpu")
 assert_a_wrong_kernel_is_set_aside(sides((64, 64), torch.float16, "cpu"), "cpu")
 """
 

@@ -8,7 +8,7 @@ import torch
 from torchqual import compare
 from torchqual.comparison import fused, fused_kernel
 
-SHAPES = {"planes": (2, 2, 70, 134), "one plane": (262, 66)}
+SHAPES = {"planes": (2, 2, 70, 134), "one plane": (134, 262)}
 
 
 def sides(shape, dtype, device):
@@ -26,7 +26,8 @@ def figures(candidate, eager, golden, device):
     limits = [dataclasses.astuple(limit) for limit in output.limits]
     numbers = [output.mean, output.p99, output.max, output.rms, output.noise]
     places = [(limit.statistic, limit.where) for limit in output.limits]
-    return numbers + [each for limit in limits for each in limit[1:3]], (places, output.worst, output.octaves)
+    highest = {side: max(counts.items()) for side, counts in output.octaves.items() if side == "candidate"}
+    return numbers + [each for limit in limits for each in limit[1:3]], (places, output.worst, highest)
 
 
 def force_kernel(patch):
@@ -35,15 +36,25 @@ def force_kernel(patch):
     patch.setattr(fused.Kernel, "trusted", True)
 
 
-def assert_same_figures(tensors, device):
+def assert_same_figures(tensors, device, *, by_kernel=True):
     with pytest.MonkeyPatch.context() as patch:
         force_kernel(patch)
+        if by_kernel:
+            patch.setattr("torchqual.comparison.measure._gather", None)
         found = figures(*tensors, device)
         assert fused.Kernel.trusted
+    with pytest.MonkeyPatch.context() as patch:
+        force_kernel(patch)
         fused.Kernel.trusted = False
         wanted = figures(*tensors, device)
     assert found[1] == wanted[1], (found[1], wanted[1])
     assert found[0] == pytest.approx(wanted[0], rel=1e-3), (found[0], wanted[0])
+
+
+def assert_a_misleading_sample_changes_nothing(tensors, device):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused, "TAIL", 0.001)
+        assert_same_figures(tensors, device, by_kernel=False)
 
 
 def assert_a_wrong_kernel_is_set_aside(tensors, device):

@@ -17,6 +17,7 @@ def _reduce(
     in_tiles: tensor,
     bins: tensor,
     bin_stride: constexpr,
+    floors: tensor,
 ) -> tensor:
     """Writes what belongs to these rows alone, and returns the absolute values."""
     sizes = tl.abs(values)
@@ -24,11 +25,13 @@ def _reduce(
     tl.store(rows + (4 + quantity) * row_stride, tl.sum(values, 1), in_rows)
     tl.store(rows + (8 + quantity) * row_stride, tl.sum(values * values, 1), in_rows)
     tl.store(rows + (12 + quantity) * row_stride, tl.max(sizes, 1), in_rows)
-    cut = tl.reshape(sizes, (sizes.shape[0] // 4, 4, sizes.shape[1] // 4, 4))
-    tl.store(tiles + quantity * tile_stride, tl.sum(tl.sum(cut, 3), 1), in_tiles)
+    if quantity != 1:  # no patch of candidate − eager is judged
+        cut = tl.reshape(sizes, (sizes.shape[0] // 4, 4, sizes.shape[1] // 4, 4))
+        tl.store(tiles + (2 * quantity // 3) * tile_stride, tl.sum(tl.sum(cut, 3), 1), in_tiles)
     if quantity > 0:  # golden's own quantile is not needed
         places = sizes.to(tl.int32, bitcast=True) >> 16
-        tl.atomic_add(bins + quantity * bin_stride + places, 1, places > 0, sem="relaxed")
+        counted = places >= tl.load(floors + quantity - 1)
+        tl.atomic_add(bins + (quantity - 1) * bin_stride + places, 1, counted, sem="relaxed")
     return sizes
 
 
@@ -41,6 +44,7 @@ def reduce_patches(
     columns: tensor,
     tiles: tensor,
     bins: tensor,
+    floors: tensor,
     planes: tensor,
     height: tensor,
     width: tensor,
@@ -55,6 +59,7 @@ def reduce_patches(
     column, tile_column = beside * WIDTH + tl.arange(0, WIDTH), beside * (WIDTH // 4) + tl.arange(0, WIDTH // 4)
     row_stride, tile_stride = across * planes * height, planes * (height // 4) * (width // 4)
     bins += number % REPLICAS * BINS
+    bin_stride: constexpr = REPLICAS * BINS
     zero = tl.zeros((WIDTH,), tl.float32)
     size0, size1, size2, size3, signed0, signed1, signed2, signed3 = zero, zero, zero, zero, zero, zero, zero, zero
     for top in range(below * HEIGHT, tl.minimum((below + 1) * HEIGHT, height), STEP):
@@ -74,16 +79,16 @@ def reduce_patches(
         tl.store(own + 16 * row_stride, tl.sum(theirs * theirs, 1).to(tl.float32), in_rows)
 
         values = truth.to(tl.float32)
-        sizes = _reduce(values, 0, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, REPLICAS * BINS)
+        sizes = _reduce(values, 0, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, bin_stride, floors)
         size0, signed0 = size0 + tl.sum(sizes, 0), signed0 + tl.sum(values, 0)
         values = (ours - theirs).to(tl.float32)
-        sizes = _reduce(values, 1, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, REPLICAS * BINS)
+        sizes = _reduce(values, 1, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, bin_stride, floors)
         size1, signed1 = size1 + tl.sum(sizes, 0), signed1 + tl.sum(values, 0)
         values = (ours - truth).to(tl.float32)
-        sizes = _reduce(values, 2, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, REPLICAS * BINS)
+        sizes = _reduce(values, 2, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, bin_stride, floors)
         size2, signed2 = size2 + tl.sum(sizes, 0), signed2 + tl.sum(values, 0)
         values = (theirs - truth).to(tl.float32)
-        sizes = _reduce(values, 3, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, REPLICAS * BINS)
+        sizes = _reduce(values, 3, own, row_stride, in_rows, own_tiles, tile_stride, in_tiles, bins, bin_stride, floors)
         size3, signed3 = size3 + tl.sum(sizes, 0), signed3 + tl.sum(values, 0)
 
     own_columns, stride = columns + (below * planes + plane) * width + column, down * planes * width

@@ -11,13 +11,13 @@ from torch import Tensor
 from torchqual._util.errors import first_line
 from torchqual.comparison import fused
 from torchqual.comparison.outliers import outliers
-from torchqual.comparison.spread import Block, Gatherer, Reduced, Spread, blocks, position
+from torchqual.comparison.spread import Block, Gatherer, Spread, blocks, position
 
 # -1e4 as bfloat16 rounds it: the mildest value that models write for "masked out".
 MASK_VALUE = -9984.0
 OUTLIER = 1 / 8
 """Of the output's RMS. With no error as large, the limit on the maximum is the stricter one."""
-KERNEL_BLOCK, SAMPLE_BLOCK = 2**27, 2**18
+KERNEL_BLOCK = 2**28
 
 
 @dataclass(frozen=True)
@@ -190,41 +190,33 @@ def _gather(reader: Reader, ceiling: float | None) -> _Gathered:
 
 
 def _gather_by_kernel(reader: Reader) -> _Gathered | None:
-    shape, plan = reader.tensors[1].shape, reader.plan
-    at_hand = all(_is_on(each, reader.device) and each.is_contiguous() for each in reader.tensors)
-    if at_hand and shape[-2:].numel() <= block_size(reader.device):  # no block cuts a plane, so none shows in a result
-        plan = list(blocks(shape, KERNEL_BLOCK))
+    tensors, plan = reader.tensors, reader.plan
+    if tensors[1].shape[-2:].numel() <= block_size(reader.device):  # no block cuts a plane, so none shows in a result
+        plan = list(blocks(tensors[1].shape, KERNEL_BLOCK))
+    tails, gathered = fused.Tails(tensors), None
     try:
-        if not _kernel_agrees_on_a_sample(reader):
-            fused.Kernel.distrust("disagrees with plain torch")
-            return None
+        for number, block in enumerate(plan):
+            quantities, squares = fused.reduce_block([each[block].contiguous() for each in tensors], tails.floors)
+            gathered = gathered or _Gathered.empty(reader, plan)  # while the kernel runs
+            for gatherer, reduced in zip(gathered.gatherers, quantities, strict=True):
+                gatherer.add(number, reduced)
+            gathered.eager_squares.add_(squares)
+            del quantities, reduced
+        agrees = fused.agrees_on_a_sample(tensors, tails.floors)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         fused.Kernel.distrust(f"raised {first_line(error)}")
         return None
-    gathered = _Gathered.empty(reader, plan)
-    for number, block in enumerate(plan):
-        quantities, squares = _by_kernel(reader, block)
-        for gatherer, reduced in zip(gathered.gatherers, quantities, strict=True):
-            gatherer.add(number, reduced)
-        gathered.eager_squares.add_(squares)
-        del quantities, reduced
+    assert gathered
+    below = tails.below(torch.stack([each.bins for each in gathered.gatherers[1:]]))
+    if not agrees:
+        fused.Kernel.distrust("disagrees with plain torch")
+    if not agrees or below is None:
+        return None
+    for gatherer, counts in zip(gathered.gatherers[1:], below, strict=True):
+        gatherer.bins += counts
     return gathered
-
-
-def _by_kernel(reader: Reader, block: Block) -> tuple[list[Reduced], Tensor]:
-    return fused.reduce_block(*(each[block].to(reader.device).contiguous() for each in reader.tensors))
-
-
-def _kernel_agrees_on_a_sample(reader: Reader) -> bool:
-    """Whole rows from the middle, so that the very same compiled kernel runs."""
-    shape, first = reader.tensors[1].shape, reader.plan[0]
-    height = min(shape[-2], max(fused.STEP, SAMPLE_BLOCK // shape[-1]))
-    top = (shape[-2] - height) // 2 // fused.STEP * fused.STEP
-    block = (*(slice(size // 2, size // 2 + 1) for size in shape[:-2]), slice(top, top + height), first[-1])
-    values, (quantities, squares) = reader.load(block), _by_kernel(reader, block)
-    return fused.agrees(quantities, squares, torch.stack(list(_quantities(values))), values[1])
 
 
 def _is_on(tensor: Tensor, device: torch.device) -> bool:

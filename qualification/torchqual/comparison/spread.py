@@ -218,7 +218,10 @@ class Gatherer:
     def result(self) -> Spread:
         if self.window is not None:
             self.bins[0] = self.count - self.nonzero
-        totals = self.totals.double()
+        # What is left is many small steps, which a GPU would have to be waited for one by one.
+        totals, self.bins = self.totals.cpu().double(), self.bins.cpu()
+        for sums in (self.sums, self.signed_sums):
+            sums.update({axis: total.cpu() for axis, total in sums.items()})
         size, squares, _, bias = (totals.sum(0) / self.count).tolist()
         largest, worst = totals[:, 2].max(0)
         low, high = self._p99(float(largest)) if self.quantile else (float(largest),) * 2
@@ -255,7 +258,7 @@ class Gatherer:
             below, above = float(top[-1]), float(top[ranks[0] - ranks[1] - 1])
             exact = below if below == above else below + (above - below) * (rank - ranks[0])
             return exact, exact
-        found = torch.searchsorted(self.bins.cumsum(0).cpu(), torch.tensor(ranks), right=True).int() << BIN_SHIFT
+        found = torch.searchsorted(self.bins.cumsum(0), torch.tensor(ranks), right=True).int() << BIN_SHIFT
         share = torch.tensor([1 - rank % 1, rank % 1], dtype=torch.float64)
         low = found.view(torch.float32).double() @ share
         high = torch.where(found > 0, found + (2**BIN_SHIFT - 1), 0).view(torch.float32).double() @ share
@@ -277,11 +280,12 @@ class Gatherer:
         }
 
     def _worst_patch(self, patches: _Patches) -> Slice:
-        number = int(patches.means.argmax())
+        means = patches.means.tolist()
+        number = max(range(len(means)), key=means.__getitem__)
         block, (grid, extents) = self.blocks[number], patches.grids[number]
         *lead, row, column = position(int(patches.places[number]), grid, block)
         where = list(map(str, lead))
         for at, part, extent in zip((row, column), block[-2:], extents, strict=True):
             start = part.start + (at - part.start) * extent
             where.append(f"{start}:{start + extent}" if extent > 1 else str(start))
-        return Slice(float(patches.means[number]) * self.unit, f"[{', '.join(where)}]", math.prod(extents))
+        return Slice(means[number] * self.unit, f"[{', '.join(where)}]", math.prod(extents))

@@ -170,9 +170,10 @@ class _Observer:
                 self.state.undo_training()
                 with blaming_the_model():
                     self.side.reset()
+            twin = self.recording.calls[number - 1] if repeat else self.like and self.like.find(number, 0)
             with self.around_call(number):
-                record = self._call(fresh[number - 1], CallRecord(number, repeat))
-            if twin := self.recording.calls[number - 1] if repeat else self.like and self.like.find(number, 0):
+                record = self._call(fresh[number - 1], CallRecord(number, repeat), twin.outputs if twin else Flat())
+            if twin:
                 _share_what_is_equal(record, twin)
             record.as_at_first = bool(repeat and twin and _did_the_same(record, twin))
             shared = {id(tensor) for tensor in twin.tensors()} if twin else set()
@@ -189,7 +190,7 @@ class _Observer:
             self.make(last_pass)
         self.recording.settled = False
 
-    def _call(self, call: Arguments, record: CallRecord) -> CallRecord:
+    def _call(self, call: Arguments, record: CallRecord, expected: Flat) -> CallRecord:
         side, device = self.side, self.side.subject.device
         arguments = name_arguments(call)
         given, before = arguments.tensors(), snapshot(arguments)
@@ -222,7 +223,7 @@ class _Observer:
         if (after := random_position(device)) != position:
             record.random = hash_text(after.hex())
         with blaming_the_model():  # CUDA graphs may have overwritten a part of the result already
-            record.outputs = snapshot(result)
+            record.outputs = _snapshot_unless_known(result, expected)
         outputs = tensors_in(result, "output")
         record.devices = {path: tensor.device.type for path, tensor in outputs.items()}
         weights = {Alias(f"weight {name}", is_weight=True): each for name, each in weights_of(side.model).items()}
@@ -248,6 +249,16 @@ class _Observer:
                 record.gradients[gradient_path(name)] = host_copy(tensor.grad)
         record.trained |= {name for name, parameter in parameters.items() if parameter.grad is not None}
         record.seconds -= time.perf_counter() - started
+
+
+def _snapshot_unless_known(result: Any, expected: Flat) -> Flat:
+    """Comparing a large output where it lies is several times quicker than copying it to the host."""
+
+    def kept(path: str, tensor: Tensor) -> Any:
+        return expected[path] if has_storage(tensor) and same_bits(tensor, expected.get(path)) else host_copy(tensor)
+
+    leaves = flatten(result, "output").items()
+    return Flat({path: kept(path, leaf) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves})
 
 
 def _describe_arguments(record: CallRecord, dense: dict[str, Tensor], before: Flat, real: Iterable[Tensor]) -> None:
