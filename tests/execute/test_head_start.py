@@ -7,7 +7,7 @@ import pytest
 import torch
 from projects import UNTIMED, qualify, write
 from test_schedule import PATIENCE_S, Fake, schedule, tasks_of  # noqa: F401
-from trials import CPU, Net, traced
+from trials import traced
 
 from torchqual._util.processes import run_module
 from torchqual._util.processes.forking import ForkServer
@@ -53,13 +53,13 @@ def test_a_build_that_began_ahead_is_called_off(tasks_of, error, builds):  # noq
                 cancelled.append(work.cancel.wait(PATIENCE_S))
             return super().run(job, work)
 
-    def model():
+    def golden(self, device):
         assert begun.wait(PATIENCE_S)
         if not cancelled:
             raise error
-        return Net().model(CPU)
+        return self.model(device)
 
-    result = schedule(fake := Ahead(), tasks_of({"v": traced}, model=model), jobs=2)["v"]
+    result = schedule(fake := Ahead(), tasks_of({"v": traced}, golden=golden), jobs=2)["v"]
     assert (cancelled, fake.ran("v")) == ([True], [Phase.BUILD] * builds)
     assert (result.breakdown and result.breakdown.kind) == (None if builds == 2 else "eager")
 

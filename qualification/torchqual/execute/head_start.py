@@ -24,13 +24,15 @@ class Signals(Listener):
     reference: Path
     device: torch.device
     room: int
+    sent: bool = False
 
     def loaded(self) -> None:
         if self._has_room():
             self.reference.with_suffix(LOADED).touch()
+            self.sent = True
 
     def outlined(self, outline: Reference) -> None:
-        if self._has_room():
+        if self.sent and self._has_room():
             outline.save(self.reference.with_suffix(OUTLINE))
 
     def _has_room(self) -> bool:
@@ -41,7 +43,7 @@ def await_outline(job: Job, subject: Subject) -> Reference | None:
     """None once the whole reference is there."""
     outline = job.reference.with_suffix(OUTLINE)
     # Not before the first `model` has returned, which may download or write what later ones read.
-    _wait_for(job, job.reference.with_suffix(LOADED), outline, job.reference)
+    _wait_for(job, job.reference.with_suffix(LOADED), job.reference)
     if not (outline.exists() or job.reference.exists()):
         with suppress(Exception):  # only for the imports that it does
             subject.side()

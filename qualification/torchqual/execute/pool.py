@@ -90,6 +90,10 @@ class Pool:
                 work.cancel.set()
 
     @property
+    def all_ahead(self) -> bool:
+        return all(work.ahead for work in self._all)
+
+    @property
     def called_off(self) -> bool:
         return any(work.ahead and work.cancel.is_set() for work in self._all)
 

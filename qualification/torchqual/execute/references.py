@@ -3,7 +3,6 @@
 import functools
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ from torchqual.execute.result import PhaseResult
 from torchqual.execute.task import Task
 from torchqual.findings import Finding, Kind, Status
 from torchqual.record.observe import ModelError
-from torchqual.record.reference import Listener, Reference, record_missing, record_reference
+from torchqual.record.reference import Reference, record_missing, record_reference
 from torchqual.record.replay import with_replay
 
 
@@ -87,13 +86,18 @@ def _record(task: Task, subject: Subject, pool: Pool | None, step: Step, full: R
     """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
     with sharing_device(device_lock(task.folders.own, subject.device)):
         if pool and pool.busy:
-            before = memory_errors(subject.device)
+            before, signals = memory_errors(subject.device), Signals(task.reference, subject.device, pool.room)
             is_own = step is check_declaration(task.declared, task.variant).step
-            listener = Signals(task.reference, subject.device, pool.room) if is_own else Listener()
-            with suppress(RuntimeError):  # which is how CUDA's libraries run out of memory too
-                reference = record_reference(with_replay(subject, task.folders.shared), step, full, listener)
-                if memory_errors(subject.device) == before:
+            alone = pool.all_ahead  # a build that has started ahead leaves the device alone until it is signalled
+            try:
+                replayed = with_replay(subject, task.folders.shared)
+                reference = record_reference(replayed, step, full, signals if is_own else None)
+                if memory_errors(subject.device) == before or (alone and not signals.sent):
                     return reference
+                del reference
+            except RuntimeError:  # which is how CUDA's libraries run out of memory too
+                if alone and not signals.sent:
+                    raise
             release_memory()
             pool.call_off()
             pool.drain()
