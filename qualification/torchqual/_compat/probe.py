@@ -232,6 +232,7 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
     Feature.UNALIGNED_INPUTS: (
         Need("torch._inductor.compile_fx", "should_assume_input_aligned"),
         Need("torch._inductor.graph", "should_assume_input_aligned"),
+        Need("torch._inductor.utils", "should_assume_input_aligned"),
     ),
     Feature.DIRECT_LOADER: (
         Need("torch", "_C._aoti.AOTIModelPackageLoader"),
