@@ -1,8 +1,9 @@
 """Architectures that no test uses, declared in the obvious way: in half precision, and with no bounds.
 
-    pytest benchmarks/architectures.py -m "not benchmark" --qualify-strict
+    pytest benchmarks/architectures.py -m "not benchmark" --qualify-strict --qualify-allow random_draws
 
 Each has its published width and seeded weights. The deep ones are cut to a few layers. It needs timm.
+Wav2Vec2 draws a random number for each layer even in `eval`, which earns it that caveat.
 """
 
 from typing import Any

@@ -4,7 +4,19 @@ import pytest
 import torch
 from projects import UNTIMED, qualify_afresh, write
 
+from torchqual._util.hashing import hash_tensors
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def test_weights_hash_alike_on_the_gpu_and_on_the_host():
+    large = torch.randn(3000, 2000)
+    kinds = [large, large.T, large.view(2, -1), large.to(torch.float8_e4m3fn), large > 0, large[0, 0], large[:0]]
+    on_host = {str(number): each for number, each in enumerate(kinds)}
+    on_gpu = {name: each.cuda() for name, each in on_host.items()}
+    assert hash_tensors(on_gpu) == hash_tensors(on_host)
+    on_gpu["0"][-1, -1] += 1
+    assert hash_tensors(on_gpu)["0"] != hash_tensors(on_host)["0"]
 
 
 def test_a_golden_that_does_not_fit_is_made_piece_by_piece_and_the_build_is_forked(tmp_path):

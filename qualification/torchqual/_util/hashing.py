@@ -15,7 +15,7 @@ from torchqual._util.spill import page_out
 from torchqual._util.tree import flatten, has_storage, plain_tensor
 from torchqual._util.tree.tensors import gathered, inner_tensors
 
-MOST_THREADS, PIECE_BYTES = 12, 2**24
+MOST_THREADS, PIECE_BYTES = 12, 2**23
 
 
 def hash_tensor(tensor: Tensor) -> str:
@@ -30,7 +30,9 @@ def hash_tensor(tensor: Tensor) -> str:
     if tensor.numel() and not tensor.is_meta:
         rows = torch.atleast_1d(tensor)
         for piece in rows.split(max(1, PIECE_BYTES * len(rows) // rows.nbytes)):
-            on_host = piece.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            # A GPU fills pageable memory for one thread at a time. torch never frees pinned memory, so it stays small.
+            pinned = piece.is_cuda and piece.nbytes <= PIECE_BYTES
+            on_host = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=pinned).copy_(piece)
             digest.update(on_host.view(-1).view(torch.uint8).numpy().data)
         page_out(tensor)
     return digest.hexdigest()

@@ -15,7 +15,7 @@ from torchqual.comparison.spread import BIN_SHIFT, BINS, TILE, Reduced, Sums
 LEAST_ELEMENTS, LEAST_SIDE = 2**24, 64
 WORTH_ELEMENTS = 2**32
 """The plain path takes as long over these as the kernel takes to compile, so it has the first of them."""
-HEIGHT, WIDTH, STEP, WARPS = 128, 256, 4, 2
+HEIGHT, WIDTH, STEP, WARPS = 128, 256, 4, 1
 """The patch that one program reads, and how many of its rows at a time."""
 REPLICAS = 64
 """Of each histogram, since additions to one address wait for each other."""

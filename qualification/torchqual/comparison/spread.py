@@ -225,7 +225,7 @@ class Gatherer:
         size, squares, _, bias = (totals.sum(0) / self.count).tolist()
         largest, worst = totals[:, 2].max(0)
         low, high = self._p99(float(largest)) if self.quantile else (float(largest),) * 2
-        octaves = self.bins.view(-1, 128).sum(1).tolist() if self.quantile else []
+        octaves = self.bins.numpy().reshape(-1, 128).sum(1).tolist()  # torch would wake all its threads for this
         shift = round(math.log2(self.unit)) - 127
         return Spread(
             count=self.count,
