@@ -3,6 +3,7 @@
 import gc
 import importlib
 
+gc.disable()
 for name in (
     "pytest",
     "torch._dynamo",
@@ -16,3 +17,4 @@ for name in (
 ):
     importlib.import_module(name)
 gc.freeze()
+gc.enable()

@@ -16,7 +16,10 @@ SEED = 0
 def seed_everything(seed: int = SEED) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    if torch.accelerator.current_accelerator():
+        torch.manual_seed(seed)
+    else:  # torch would format a stack trace for each kind of device that it was built without
+        torch.default_generator.manual_seed(seed)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Children forked from a server that has done their common imports once. It runs none of the user's code."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -77,8 +78,11 @@ class _Forked:
 
 def _serve(preload: str, control: Connection) -> None:
     may_fork = False
+    gc.disable()  # imports leave little garbage, and looking for it takes a fifth of their time
     with suppress(Exception):  # a fresh interpreter will say why
         may_fork = importlib.import_module(preload).preload()
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         line = Connection(recv_handle(control))

@@ -1,7 +1,6 @@
 """What the fork server does once for all children."""
 
 import ctypes
-import gc
 import importlib
 import os
 import threading
@@ -20,7 +19,6 @@ def preload() -> bool:
         importlib.import_module("torchqual.execute.phases")
         import_compiler()
         inductor_fingerprint()  # which reads all of torch's source, once
-    gc.freeze()
     return threading.active_count() == 1 and not torch.version.hip and not _driver_has_started()
 
 
