@@ -5,6 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST := $(VENV)/newest
 
+# Or each of hundreds of child processes compiles the same Python source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: qualify test test-newest lint
 
 qualify: $(VENV)/.installed
@@ -25,8 +28,8 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --requirement requirements-dev.txt --editable ".[suite]"
-	@# pip would do this on one core. Some packages hold files for another Python, which need not compile.
-	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	@# Or the first cold start would include this. Some of torch's files are for another Python, and need not compile.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib/*/site-packages/torch || true
 	touch $@
 
 # It holds torch and what needs torchvision, and borrows the rest from the first environment.
