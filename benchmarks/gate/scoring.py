@@ -11,7 +11,8 @@ from torch import Tensor
 
 from benchmarks.gate.faults import planted
 from torchqual import Variant
-from torchqual._util.tree import Flat
+from torchqual._util.hashing import hash_tensor
+from torchqual._util.tree import Flat, tensors_in
 from torchqual.declare.subject import Route, Subject
 from torchqual.declare.target import Arguments
 from torchqual.judge import Judgement
@@ -66,7 +67,7 @@ class RememberedNoise(LocalEager):
     def noise(
         self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
     ) -> list[Reference]:
-        key = len(calls), tuple(plan), gradients
+        key = tuple(map(hash_tensor, tensors_in(calls).values())), tuple(plan), gradients
         if key not in self.drawn:
             self.drawn[key] = super().noise(calls, route, plan, gradients)
         return self.drawn[key]

@@ -12,6 +12,8 @@ from torchqual._util import spill
 from torchqual.declare.subject import Subject
 from torchqual.record.effects import memory
 from torchqual.record.reference import Reference, record_reference
+from torchqual.trial import setup
+from torchqual.trial.eager import LocalEager
 
 CALLS = 6
 LARGE = declare(lambda: nn.Linear(4, 512), lambda: [torch.randn(512, 4) for _ in range(CALLS)])
@@ -73,3 +75,51 @@ def test_a_long_ring_of_output_buffers_is_still_found(ring):
         return torch.as_tensor(ring[len(made) % len(ring)]).copy_(compiled(x))
 
     assert {kind for _, kind in kinds(judged(LARGE, planted(fault)))} == {"aliasing"}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "members", "many", "sampled"),
+    [
+        ({4}, {}, 2**24, [[4]]),
+        ({2, 5}, {}, 2**24, [[2, 5]]),
+        ({2, 5}, {}, 0, [[2]]),
+        ({3}, {"reset": lambda self, model: None}, 2**24, [[1, 2, 3]]),
+    ],
+    ids=["one", "two", "two large", "with reset"],
+)
+def test_the_noise_is_sampled_again_only_for_the_calls_in_doubt(monkeypatch, wrong, members, many, sampled):
+    asked = sampling(monkeypatch, many)
+    found = judged(numbered(**members), planted(lambda f, x: f(x) * (1 + 1e-5 * (int(x[0, 0]) in wrong))))
+    assert {each.call for each in found.failures} == wrong
+    assert asked == sampled
+
+
+def test_a_large_call_that_its_samples_excuse_does_not_excuse_the_others(monkeypatch):
+    class Unlucky(nn.Linear):
+        """Exact on the declared inputs, whose first element is whole, and a little noisy on any other."""
+
+        def forward(self, x):
+            noisy = x.dtype == torch.float32
+            return super().forward(x) * (1 + noisy * 1e-5 * (x[0, 0] % 1 != 0))
+
+    asked = sampling(monkeypatch, 0)
+    fault = planted(lambda f, x: f(x) * (1 + {2: 1e-5, 5: 1e-3}.get(int(x[0, 0]), 0)))
+    assert {each.call for each in judged(numbered(Unlucky), fault).failures} == {5}
+    assert asked == [[2], [2, 5]]
+
+
+def numbered(layer=nn.Linear, **members):
+    inputs = [torch.randn(32, 4).index_fill(1, torch.tensor(0), number) for number in range(1, CALLS + 1)]
+    return declare(lambda: layer(4, 32), lambda: [each.clone() for each in inputs], **members)
+
+
+def sampling(monkeypatch, many):
+    asked, noise = [], LocalEager.noise
+
+    def noting(self, calls, *rest):
+        asked.append([int(args[0][0, 0]) for args, _ in calls])
+        return noise(self, calls, *rest)
+
+    monkeypatch.setattr(LocalEager, "noise", noting)
+    monkeypatch.setattr(setup, "MANY_ELEMENTS", many)
+    return asked

@@ -6,11 +6,13 @@ They stay ordinary tensors, which nobody may write to. Whoever has read a large 
 import ctypes
 import io
 import mmap
+import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -50,12 +52,12 @@ def page_out(*values: object) -> None:
             _drop_pages(_mapping(value))
 
 
-def save(value: object, path: Path) -> None:
+def save(value: object, path: Path, pickle_module: ModuleType = pickle) -> None:
     """The file appears whole."""
     partial = path.with_suffix(".partial")
     try:
         with _PagingOut(io.FileIO(partial, "w")) as file, serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            torch.save(value, file)
+            torch.save(value, file, pickle_module)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -26,6 +26,8 @@ class Sides:
     training: bool = False
     noise: Sequence[Reference] = ()
     """References for slightly different inputs: more samples of eager's noise. See `compare`."""
+    sampled_calls: Sequence[int] = ()
+    """The numbers of the calls in each of those, in order."""
     resampled: bool = False
     counts: Callable[[Finding], bool] | None = None
     """For a candidate with random numbers of its own: whether chance cannot explain a finding."""
@@ -68,8 +70,8 @@ class Sides:
         reference = self.reference
         eager, golden = reference.counterpart(reference.eager, ours), reference.counterpart(reference.golden, ours)
         assert eager
-        samples = [(each.counterpart(each.eager, ours), each.counterpart(each.golden, ours)) for each in self.noise]
-        pairs = (samples if golden else []) + [(reference.counterpart(reference.second, ours), golden or eager)]
+        samples = self._samples(ours) if golden else []
+        pairs = [*samples, (reference.counterpart(reference.second, ours), golden or eager)]
         comparison = compare(
             part(ours),
             part(eager),
@@ -83,6 +85,12 @@ class Sides:
         )
         self.measured += [Measurement(check, ours.number, ours.repeat, output) for output in comparison.outputs]
         return comparison
+
+    def _samples(self, ours: CallRecord) -> list[tuple[CallRecord | None, CallRecord | None]]:
+        if ours.number not in self.sampled_calls:
+            return []
+        call = CallRecord(self.sampled_calls.index(ours.number) + 1, ours.repeat)
+        return [(each.counterpart(each.eager, call), each.counterpart(each.golden, call)) for each in self.noise]
 
 
 def has_steps(ours: CallRecord, theirs: CallRecord) -> bool:

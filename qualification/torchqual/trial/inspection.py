@@ -104,8 +104,7 @@ def _calls_to_repeat(setup: Setup, started: Started, failing: int | None) -> lis
     first_of_graph = (graph.first_call or 1 for graph in inspector.graphs.values())
     numbers = {*first_of_shape, *first_of_graph} if inspector.in_force else set()
     numbers = set().union(*from_each_rank(numbers), {failing} if failing else ())
-    in_order = reference.stateful or reference.has_reset or setup.subject.declared.gradients
-    return list(range(1, max(numbers) + 1)) if in_order else sorted(numbers)
+    return list(range(1, max(numbers) + 1)) if setup.calls_depend_on_order else sorted(numbers)
 
 
 def _location(evidence: KernelEvidence) -> str | None:

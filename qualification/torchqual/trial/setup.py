@@ -1,5 +1,6 @@
 """One variant with its reference: how it is started, and how a recording of it is judged."""
 
+import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from torchqual.trial.timing import CacheUse
 
 HOPELESS = 100
 """Past this many times its limit, no further sample of the noise could excuse an error."""
+MANY_ELEMENTS = 2**24
 
 
 @dataclass
@@ -71,6 +73,10 @@ class Setup:
         """None leaves it to the precision."""
         declared = self.subject.declared.kernels
         return (self.all_kernels or None) if declared is None else declared
+
+    @property
+    def calls_depend_on_order(self) -> bool:
+        return self.reference.stateful or self.reference.has_reset or self.subject.declared.gradients
 
     def start(self, *, watched: bool = True, aligned: bool = False) -> Started:
         self.progress(Stage("loading the model"))
@@ -159,13 +165,24 @@ class Setup:
         if not on_any_rank(in_doubt and reference.golden):
             return first
         doubted = frozenset(each.output.path for each, _ in missed if each.check is CheckId.GRADIENTS)
-        if on_any_rank(reference.drifts and any(each.repeat for each, _ in missed)):
-            plan = reference.eager.plan
-        else:
-            plan, calls = [], calls[: max(from_each_rank(max((each.call for each, _ in missed), default=1)))]
-        noise = self.eager.noise(calls, route, plan, doubted)
-        enough = sum(each.golden is not None for each in noise) >= NOISE_DRAWS / 2
-        second = judge(replace(sides, noise=noise, resampled=enough))
-        second.add([Note(f"eager's noise was also sampled on {len(noise)} slightly changed inputs")])
-        second.ties = first.ties
-        return second
+        numbers = sorted(set().union(*from_each_rank({each.call for each, _ in missed})))
+        in_a_repeat = on_any_rank(reference.drifts and any(each.repeat for each, _ in missed))
+
+        def judged(wanted: list[int]) -> Judgement:
+            plan = reference.eager.plan if in_a_repeat else []
+            if in_a_repeat or self.calls_depend_on_order:
+                wanted = list(range(1, (len(calls) if in_a_repeat else wanted[-1]) + 1))
+            noise = self.eager.noise([calls[number - 1] for number in wanted], route, plan, doubted)
+            enough = sum(each.golden is not None for each in noise) >= NOISE_DRAWS / 2
+            second = judge(replace(sides, noise=noise, sampled_calls=wanted, resampled=enough))
+            second.add([Note(f"eager's noise was also sampled on {len(noise)} slightly changed inputs")])
+            second.ties = first.ties
+            return second
+
+        # The samples are twelve more recordings, and one call that is still wrong settles the verdict.
+        sizes = {(each.call, each.output.path): math.prod(each.output.shape) for each, _ in missed}
+        if on_any_rank(len(numbers) > 1 and not in_a_repeat and sum(sizes.values()) > MANY_ELEMENTS):
+            second = judged(numbers[:1])
+            if on_any_rank(any(each.call == numbers[0] for each in second.failures)):
+                return second
+        return judged(numbers)

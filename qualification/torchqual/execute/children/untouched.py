@@ -15,6 +15,7 @@ from unittest.mock import patch
 import cloudpickle
 import torch
 
+from torchqual._util import spill
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Route
 from torchqual.declare.target import Arguments
@@ -27,6 +28,8 @@ from torchqual.trial.choices.following import Followed, Lead
 from torchqual.trial.eager import Eager
 
 TEARDOWN_S = 30
+ANSWER = "answer"
+"""A file, which is mapped: recordings may be larger than memory."""
 
 
 class UntouchedEager(Eager):
@@ -37,7 +40,7 @@ class UntouchedEager(Eager):
         context = multiprocessing.get_context("spawn")
         self._ours, self._theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(job, self._theirs))
-        self._has_fixtures = job.host is not None
+        self._has_fixtures, self._answer = job.host is not None, job.file(ANSWER)
 
     def reference(self, calls: list[Arguments], route: Route) -> Reference:
         return self._ask("reference", calls, route)
@@ -65,11 +68,13 @@ class UntouchedEager(Eager):
             self._theirs.close()
         try:
             self._ours.send_bytes(_packed((method, arguments)))
-            answer, error = _unpacked(self._ours.recv_bytes())
+            error = _unpacked(self._ours.recv_bytes())
         except (EOFError, ConnectionError):
             raise RuntimeError("the process for further eager calls has ended; the log may say why") from None
         if error:
             raise error
+        answer = spill.load(self._answer)
+        self._answer.unlink()
         return answer
 
 
@@ -80,9 +85,10 @@ def _serve(job: Job, connection: Connection) -> None:
             while True:
                 method, arguments = _unpacked(connection.recv_bytes())
                 try:
-                    connection.send_bytes(_packed((getattr(eager, method)(*arguments), None)))
+                    spill.save(getattr(eager, method)(*arguments), job.file(ANSWER), cloudpickle)
+                    connection.send_bytes(_packed(None))
                 except Exception as error:
-                    connection.send_bytes(_packed((None, error)))
+                    connection.send_bytes(_packed(error))
 
     with_declaration(job, answer, role="eager")
 
