@@ -186,6 +186,10 @@ def test_an_interrupted_run_leaves_an_incomplete_report_and_no_process(tmp_path,
     assert read_report(latest).verdict == "incomplete"
     assert "may ship" not in (latest / "qualification.html").read_text()
     assert not survivors(tmp_path)
+    deadline = time.monotonic() + 30
+    while (left := list((tmp_path / "site").glob("torchqual-*"))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not left
 
 
 def test_a_child_competes_for_cores_in_its_parents_session_but_has_no_terminal(tmp_path):

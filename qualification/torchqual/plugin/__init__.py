@@ -16,7 +16,7 @@ from torchqual._util.processes import HOST
 from torchqual.findings import Status
 from torchqual.plugin import earlier, hookspecs
 from torchqual.plugin.recorder import RECORDER, Recorder
-from torchqual.plugin.settings import COLLECTED, ENDING, SETTINGS, Ending, Settings, add_options
+from torchqual.plugin.settings import COLLECTED, ENDING, SETTINGS, Ending, Settings, add_options, guard_work
 
 # The last is the ready suite's, whose conftest.py is not even found when pytest is misled.
 PATH_OPTIONS = (
@@ -121,8 +121,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    settings = node.config.stash[SETTINGS]
-    node.workerinput.update(torchqual_work=str(settings.work))
+    guard_work(node.config)
+    node.workerinput.update(torchqual_work=str(node.config.stash[SETTINGS].work))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -29,7 +29,7 @@ from torchqual.plugin.checklist import CHECKLIST
 from torchqual.plugin.environment import child_environment, describe_environment, resolve_device
 from torchqual.plugin.plan import PLAN, Entry, Plan
 from torchqual.plugin.progress import Progress
-from torchqual.plugin.settings import COLLECTED, SETTINGS, Settings
+from torchqual.plugin.settings import COLLECTED, SETTINGS, Settings, guard_work
 from torchqual.record.reference import Reference
 from torchqual.record.replay import with_replay
 from torchqual.report.model import Environment
@@ -81,6 +81,7 @@ class Run:
 
     def plan(self, selected: list[pytest.Item]) -> None:
         """Decide what each variant's phases must do, and write the plan down for the report."""
+        guard_work(self.config)
         private_folder(self.settings.work)  # it holds inputs, outputs and gradients
         chosen = {item.nodeid for item in selected}
         by_class: dict[str, list[pytest.Function]] = {}
