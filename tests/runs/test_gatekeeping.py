@@ -12,6 +12,7 @@ from torchqual.cli import main
 from torchqual.report.folder import ReportFolder
 from torchqual.report.secrets import Secrets
 from torchqual.report.serialise import read_report
+from torchqual.report.verdict import assemble, new_run
 
 GOOD = "class Good(Net):\n    variants = {'good': inductor(backend='eager')}\n"
 
@@ -152,6 +153,22 @@ def test_nor_does_it_survive_a_full_disk_or_a_refused_check(project, monkeypatch
     with closing(ReportFolder(project / "reports/merged")) as folder, pytest.raises(OSError, match=os.strerror(28)):
         folder.write(report)
     assert not list(folder.path.iterdir())
+
+
+@pytest.mark.parametrize(("begun", "files"), [(False, 0), (True, 2)])
+def test_an_interruption_while_the_page_is_drawn_leaves_only_this_runs_report(project, monkeypatch, begun, files):
+    def interrupted(report):
+        raise KeyboardInterrupt
+
+    green = read_report(project / "reports/latest")
+    with closing(ReportFolder(project / "reports/latest")) as folder:
+        if begun:
+            folder.write(assemble([new_run([], ["it has only begun"])], []))
+        monkeypatch.setattr("torchqual.report.html.render", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            folder.write(green)
+    assert len(list(folder.path.iterdir())) == files
+    assert not begun or verdict(project) == "incomplete"
 
 
 def test_overlapping_runs_keep_their_own_reports(project):

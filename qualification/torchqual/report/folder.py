@@ -24,7 +24,7 @@ class ReportFolder:
     """Holds the folder until it is closed, or the process ends."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._written = path, False
         path.mkdir(parents=True, exist_ok=True)
         self._handle = os.open(path, os.O_RDONLY)
         try:
@@ -56,16 +56,20 @@ class ReportFolder:
         """`sources` are the folders in which to look for the traces that it names."""
         from torchqual.report.html import render
 
-        (self.path / PAGE).unlink(missing_ok=True)  # so that an earlier page never sits beside this JSON
-        for _, hidden in self._files():
+        for shown, hidden in self._files():
             hidden.unlink(missing_ok=True)
+            if not self._written:
+                shown.unlink(missing_ok=True)
+        page = render(report)  # which is slow, so an interruption is to leave what this run wrote before
+        (self.path / PAGE).unlink(missing_ok=True)  # so that an earlier page never sits beside this JSON
         try:
             self._keep_traces(report, sources)
             write_text(self.path / RECORD, to_json(report))
-            write_text(self.path / PAGE, render(report))
+            write_text(self.path / PAGE, page)
         except BaseException:
             (self.path / RECORD).unlink(missing_ok=True)
             raise
+        self._written = True
 
     def _keep_traces(self, report: Report, sources: Iterable[Path]) -> None:
         profiles = [result.profile for result in report.results if result.profile]
