@@ -1,5 +1,6 @@
 """The scheduler, with an executor that builds nothing: order, overlap, shared memory and quiet for timing."""
 
+import sys
 import threading
 import time
 from dataclasses import dataclass, field
@@ -214,3 +215,23 @@ def test_what_a_child_could_not_record_is_recorded_again_and_reported(tasks_of):
     assert fake.ran("broken") == ["reference"]
     assert (results["broken"].breakdown.kind, results["broken"].breakdown.status) == ("eager", "incomplete")
     assert (results["first"].breakdown, results["second"].breakdown) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("members", "named"),
+    [
+        ({"golden": lambda self, device: {}["weights"]}, "`golden`"),
+        ({"model": lambda self, device: sys.exit("no weights")}, "`model`"),
+        ({"inputs": lambda self, device: 1 / 0}, "`inputs`"),
+        ({"run": lambda self, model, x: model(x) + 1 // (len(x) - 3)}, "call 2"),
+    ],
+)
+def test_an_eager_side_that_breaks_is_incomplete_and_its_place_is_named(tasks_of, members, named):
+    (task,) = tasks_of({"v": traced})
+    task.declared.model = lambda self, device: torch.nn.Tanh()
+    task.declared.inputs = lambda self, device: [torch.ones(2), torch.ones(3)]
+    for name, member in members.items():
+        setattr(task.declared, name, member)
+    breakdown = schedule(Fake(), [task], jobs=1)["v"].breakdown
+    assert (breakdown.kind, breakdown.status) == ("eager", "incomplete")
+    assert named in breakdown.text

@@ -1,6 +1,7 @@
 """A task's references, recorded in pytest's own process where that can be done."""
 
 import functools
+import inspect
 import traceback
 from collections.abc import Callable
 
@@ -59,8 +60,8 @@ def _failure_of(record: Callable[[], None], subject: Subject) -> PhaseResult | N
         return stopped(Kind.DECLARATION, str(error))
     except UnsupportedTorchError as error:
         return stopped(Kind.INTERNAL, str(error))
-    except Exception as error:
-        raised = f"the eager side raised {error}" if isinstance(error, ModelError) else first_line(error)
+    except (Exception, SystemExit) as error:
+        raised = _what_raised(error, subject)
         text = f"{raised}, so there is nothing to compare with"
         if not subject.declared.gradients and _raised_in_backward(error):
             text += "; set `gradients = True` on a class whose `run` calls `backward`"
@@ -77,7 +78,17 @@ def _failure_of(record: Callable[[], None], subject: Subject) -> PhaseResult | N
     return None
 
 
-def _raised_in_backward(error: Exception) -> bool:
+def _what_raised(error: BaseException, subject: Subject) -> str:
+    if isinstance(error, ModelError):
+        return f"the eager side raised {error}" + (f" in call {error.call}" if error.call else "")
+    running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    for member in ("golden", "model", "inputs"):
+        if getattr(inspect.unwrap(getattr(subject.declared, member)), "__code__", None) in running:
+            return f"`{member}` raised {first_line(error)}"
+    return first_line(error)
+
+
+def _raised_in_backward(error: BaseException) -> bool:
     frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
     return any(frame.f_code is torch.autograd.backward.__code__ for frame, _ in frames)
 

@@ -87,7 +87,7 @@ _CAUSES = {
     Cause.SCALAR: "Call 1 is right; here a scalar argument differs, which may have been baked in",
     Cause.SHAPE: "Call 1 is right; here an argument has another shape",
     Cause.STATE: "Call 1 is right; this call depends on the state that earlier ones left",
-    Cause.INPUT: "Call 1 is right; here only the arguments' values differ",
+    Cause.INPUT: "Call 1 is right; the arguments here differ only in value, so those or the number of calls set it off",
 }
 
 

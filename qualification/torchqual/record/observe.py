@@ -42,6 +42,8 @@ MOST_SETTLING_CALLS = 24
 class ModelError(RuntimeError):
     """The model raised, and not the code that records it. Its own error is the cause."""
 
+    call: int | None = None
+
 
 @contextmanager
 def blaming_the_model() -> Iterator[None]:
@@ -100,6 +102,7 @@ def observe(
                 traceback.print_exception(error.__cause__)
                 return recording
             if plan is not None or not recording.error.repeat:
+                error.call = observer.position[0]
                 raise
             recording.attributes = observer.attributes.result()
     observer.held.mark_changed()
