@@ -13,10 +13,11 @@ from typing import Any
 import pytest
 
 from torchqual._util.processes import HOST
+from torchqual._util.processes.janitor import start_janitor
 from torchqual.findings import Status
 from torchqual.plugin import earlier, hookspecs
 from torchqual.plugin.recorder import RECORDER, Recorder
-from torchqual.plugin.settings import COLLECTED, ENDING, SETTINGS, Ending, Settings, add_options, guard_work
+from torchqual.plugin.settings import COLLECTED, ENDING, SETTINGS, Ending, Settings, add_options
 
 # The last is the ready suite's, whose conftest.py is not even found when pytest is misled.
 PATH_OPTIONS = (
@@ -120,9 +121,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config) -> None:
+    """The workers make the scratch space, but this process outlives them."""
+    config.add_cleanup(start_janitor(config.stash[SETTINGS].work))
+
+
+@pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    guard_work(node.config)
-    node.workerinput.update(torchqual_work=str(node.config.stash[SETTINGS].work))
+    settings = node.config.stash[SETTINGS]
+    node.workerinput.update(torchqual_work=str(settings.work))
 
 
 @pytest.hookimpl(tryfirst=True)

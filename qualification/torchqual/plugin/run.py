@@ -13,6 +13,7 @@ from torchqual._compat.dynamo import reset_compiler
 from torchqual._compat.kernels.mapping import mapping_kernels
 from torchqual._util.devices import release_memory
 from torchqual._util.files import private_folder, write_pickle
+from torchqual._util.processes.janitor import start_janitor
 from torchqual._util.turns import device_lock, kernels_were_timed, sharing_device, turn
 from torchqual.declare.declaration import check_declaration
 from torchqual.declare.subject import Side, Subject
@@ -29,7 +30,7 @@ from torchqual.plugin.checklist import CHECKLIST
 from torchqual.plugin.environment import child_environment, describe_environment, resolve_device
 from torchqual.plugin.plan import PLAN, Entry, Plan
 from torchqual.plugin.progress import Progress
-from torchqual.plugin.settings import COLLECTED, SETTINGS, Settings, guard_work
+from torchqual.plugin.settings import COLLECTED, SETTINGS, Settings
 from torchqual.record.reference import Reference
 from torchqual.record.replay import with_replay
 from torchqual.report.model import Environment
@@ -81,7 +82,8 @@ class Run:
 
     def plan(self, selected: list[pytest.Item]) -> None:
         """Decide what each variant's phases must do, and write the plan down for the report."""
-        guard_work(self.config)
+        if self.settings.worker is None:
+            self.config.add_cleanup(start_janitor(self.settings.work))
         private_folder(self.settings.work)  # it holds inputs, outputs and gradients
         chosen = {item.nodeid for item in selected}
         by_class: dict[str, list[pytest.Function]] = {}

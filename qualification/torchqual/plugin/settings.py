@@ -8,21 +8,18 @@ import pickle
 import re
 import tempfile
 import uuid
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
-from torchqual._util.processes.janitor import removed_if_killed
 from torchqual._util.report_files import DEFAULT_REPORT, is_report_of
 from torchqual.findings import Caveat, CaveatKind, Finding, Status
 
 if TYPE_CHECKING:
     from torchqual.report.model import Report
 
-_GUARD = pytest.StashKey[ExitStack]()
 SETTINGS = pytest.StashKey["Settings"]()
 COLLECTED = pytest.StashKey[list[pytest.Function]]()
 """Every test of every qualification, selected or not."""
@@ -206,11 +203,3 @@ def _option(text: str) -> tuple[str, Any]:
         return key, json.loads(value)
     except ValueError:
         return key, value
-
-
-def guard_work(config: pytest.Config) -> None:
-    """The scratch space can hold gigabytes of a user's data, and SIGTERM ends pytest without its clean-ups."""
-    if config.stash[SETTINGS].worker is None and _GUARD not in config.stash:
-        config.stash[_GUARD] = guard = ExitStack()
-        guard.enter_context(removed_if_killed(config.stash[SETTINGS].work))
-        config.add_cleanup(guard.close)
