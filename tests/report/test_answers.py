@@ -231,6 +231,8 @@ def test_200_variants_open_folded_and_can_be_filtered(page, many):
         assert shown() == expected
     page.click("[data-words] [href='#result-150']")
     assert page.locator("#result-150 h3").first.is_visible()
+    page.goto(f"{many.as_uri()}#result-160")
+    assert page.locator("#result-160 h3").first.is_visible()
 
 
 def test_nothing_overflows_and_users_text_stays_text(page):

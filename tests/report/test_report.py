@@ -89,6 +89,15 @@ def test_the_keyboard_reaches_and_folds_a_result(page):
     assert not page.locator("#result-1 h3").first.is_visible()
 
 
+def test_a_result_folded_right_after_following_its_link_stays_folded(page):
+    assert not page.evaluate("""() => new Promise((answer) => {
+        const card = document.getElementById("result-1");
+        addEventListener("hashchange", () => answer(card.open));
+        document.querySelector("a[href='#result-1']").click();
+        card.querySelector("summary").click();
+    })""")
+
+
 def test_dark_is_dark_and_print_is_light(page):
     def brightness():
         return int(page.evaluate("getComputedStyle(document.body).backgroundColor")[4:].split(",")[0])

@@ -28,5 +28,6 @@ if (form) {
   filter();
 }
 addEventListener("click", (event) => unfold(event.target.closest("a")?.hash ?? ""));
-addEventListener("hashchange", () => unfold(location.hash));
+// Not hashchange, which comes later and would unfold a card that the reader has folded since.
+addEventListener("popstate", () => unfold(location.hash));
 unfold(location.hash);
