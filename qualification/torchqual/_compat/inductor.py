@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from torchqual._compat.caches import overrides
 from torchqual._compat.logs import listen
 from torchqual._compat.probe import Feature, available, require
@@ -52,6 +54,20 @@ def inductor_settings(changes: dict[str, Any]) -> Any:
     return config.patch(changes)
 
 
+@contextmanager
+def eager_bernoulli() -> Iterator[None]:
+    """Even with `fallback_random`, Inductor fuses it as a comparison, and so never stores the probabilities."""
+    require(Feature.COMPILER_SETTINGS)
+    from torch._inductor.decomposition import decompositions
+
+    config: Any = torch.compiler.config
+    table, operator = decompositions, torch.ops.aten.bernoulli.default
+    with config.patch(cache_key_tag=f"{config.cache_key_tag} eager bernoulli"), ExitStack() as stack:
+        if fused := table.pop(operator, None):
+            stack.callback(table.update, {operator: fused})
+        yield
+
+
 def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
     """The torch build, its patches, and each Inductor setting that can change generated code, with `options` on top."""
     require(Feature.CACHE_KEYS)
@@ -70,7 +86,7 @@ def inductor_fingerprint(options: dict[str, Any] | None = None) -> str:
         return ((hasattr(value, "uuid") and value.uuid()) or uuid.uuid4()) if callable(value) else value
 
     chosen = pytree.tree_map(identity, [sorted((settings | dict(options or {})).items()), passes])
-    return repr((torch_key().hex(), overrides().keyed, chosen))
+    return repr((torch_key().hex(), torch.compiler.config.cache_key_tag, overrides().keyed, chosen))
 
 
 def changed_settings() -> dict[str, dict[str, Any]]:

@@ -110,6 +110,7 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
     Feature.COMPILER_SETTINGS: (
         Need("torch._inductor", "list_mode_options"),
         Need("torch._inductor.config", "_config _get_dict patch save_config_portable triton.cudagraphs"),
+        Need("torch._inductor.decomposition", "decompositions"),
         Need("torch._inductor.runtime.cache_dir_utils", "cache_dir"),
     ),
     Feature.SWITCHES: (

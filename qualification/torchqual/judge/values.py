@@ -6,6 +6,8 @@ from torch import Tensor
 
 from torchqual.findings import Basis, Caveat, CaveatKind, CheckId, Finding, Kind, Note, Phase, Remark, Status, check
 from torchqual.judge.sides import Sides, listed
+from torchqual.record.choices.tally import Wrong
+from torchqual.record.choices.trace import Site
 
 
 @check(CheckId.FINITE, Phase.BUILD)
@@ -27,17 +29,25 @@ def error(sides: Sides) -> Iterator[Remark]:
     yield from _blank_outputs(sides)
 
 
-def _wrong_choices(sides: Sides) -> Iterator[Finding]:
+def _wrong_choices(sides: Sides) -> Iterator[Remark]:
     """The reference has made the candidate's choices, so the outputs do not show them."""
     for result in sides.reference.sites:
         if wrong := result.wrong:
-            text = f"{result.site} chose otherwise than eager, and golden never makes that choice"
-            if limit := wrong.limit:
-                text = (
-                    f"{result.site} chose otherwise than eager in {wrong.places} places that were no ties: "
-                    f"{limit.statistic} between the scores {limit.measured:.3g}, allowed {limit.allowed:.3g}"
-                ) + (f", worst at {limit.where}" if limit.where else "")
+            text = f"{result.site} {_what_differs(result.site, wrong)}"
             yield Finding(CheckId.ERROR, Kind.CHOICE, text, call=wrong.call, repeat=wrong.repeat, numeric=True)
+        elif result.site.of_parameters and result.flipped:
+            yield Note(f"for {result.site}, eager drew from the candidate's parameters, which differ only by rounding")
+
+
+def _what_differs(site: Site, wrong: Wrong) -> str:
+    if (limit := wrong.limit) is None:
+        return "chose otherwise than eager, and golden never makes that choice"
+    count, gap = wrong.places, limit.statistic
+    text = f"chose otherwise than eager in {count} places that were no ties: {gap} between the scores"
+    if site.of_parameters:
+        text = f"drew from {count} parameters that are off by more than rounding: {gap} to golden's"
+    where = f", worst at {limit.where}" if limit.where else ""
+    return f"{text} {limit.measured:.3g}, allowed {limit.allowed:.3g}{where}"
 
 
 def _without_golden(sides: Sides) -> Iterator[Caveat]:

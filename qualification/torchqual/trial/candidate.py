@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchqual._compat.dynamo import reset_compiler
-from torchqual._compat.inductor import inductor_settings
+from torchqual._compat.inductor import eager_bernoulli, inductor_settings
 from torchqual._compat.kernels.mapping import mapping_kernels
 from torchqual._compat.tensors import FORWARD_HOOKS
 from torchqual._util.devices import seed_everything, synchronize
@@ -39,15 +39,24 @@ class Candidate:
     """Watching slows each call a little, so a candidate that is to be timed goes without."""
     aligned: bool = False
     """Whether Inductor is made to draw random numbers as eager does."""
+    unfused_bernoulli: bool = False
+    """Whether that operator is left to eager too. Such a build shares no cache entry, so only some models get one."""
     build_s: float = 0.0
 
     @classmethod
     def build(
-        cls, side: Side, variant: Variant, example: Example, *, watched: bool = True, aligned: bool = False
+        cls,
+        side: Side,
+        variant: Variant,
+        example: Example,
+        *,
+        watched: bool = True,
+        aligned: bool = False,
+        unfused_bernoulli: bool = False,
     ) -> "Candidate":
         roots = modules_of(side.model).items()
         inspector = Inspector([prefix + name for prefix, root in roots for name, _ in root.named_modules()])
-        candidate = cls(side, side.model, inspector, Watch(inspector), watched=watched, aligned=aligned)
+        candidate = cls(side, side.model, inspector, Watch(inspector), watched, aligned, unfused_bernoulli)
         seed_everything()
         started = time.perf_counter()
         with candidate.running(), torch.set_grad_enabled(side.declaration.gradients):
@@ -67,6 +76,8 @@ class Candidate:
                 stack.enter_context(self.watch.active())
             if self.aligned:
                 stack.enter_context(inductor_settings({"fallback_random": True}))
+            if self.unfused_bernoulli:
+                stack.enter_context(eager_bernoulli())
             yield
 
     @contextmanager

@@ -85,6 +85,7 @@ class Setup:
         example = self.subject.example(store)
         release_memory()
         plain = aligned and self.reference.attention_drew
+        unfused = aligned and any(each.site.operator == "bernoulli" for each in self.reference.sites)
         side = replace(self.subject, route=replace(self.subject.route, plain_attention=plain)).side()
         calls = side.calls()
         identity, caches, breaks = Identity.of(side, calls), CacheUse(), graph_breaks()
@@ -92,7 +93,9 @@ class Setup:
             self.exact.identity.require(identity, "for eager and for the variant")
         with caches.watching():
             self.progress(Stage("compiling", Blame.VARIANT))
-            candidate = Candidate.build(side, self.variant, example, watched=watched, aligned=aligned)
+            candidate = Candidate.build(
+                side, self.variant, example, watched=watched, aligned=aligned, unfused_bernoulli=unfused
+            )
             self.progress(Stage("preparing to record"))
             recording = candidate.observe(calls, self.reference, self.progress)
         self._complete_reference()

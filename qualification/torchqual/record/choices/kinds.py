@@ -212,6 +212,23 @@ class Draw(Choice):
 
 
 @dataclass
+class Parameters(Choice):
+    """How the probabilities or rates of a draw were rounded. Given those and the stream, the draw is exact."""
+
+    chosen: Tensor
+
+    def __post_init__(self) -> None:
+        self.shape, self.eps = tuple(self.chosen.shape), torch.finfo(self.chosen.dtype).eps
+
+    def scores(self) -> dict[str, Scores]:
+        return {SCORES: Scores(self.chosen, self.chosen)}
+
+    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        own = widened(self.chosen)
+        return _distance(chosen.to(own.dtype), own), own.abs()
+
+
+@dataclass
 class Suppression(Choice):
     """Non-maximum suppression: the boxes that no better one overlaps by more than a limit, the best first."""
 

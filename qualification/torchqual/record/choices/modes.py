@@ -15,8 +15,8 @@ from torchqual._compat.tensors import TorchDispatchMode, named_arguments, operat
 from torchqual._util.tree import has_storage, host_copy
 from torchqual.record.bits import same_bits, sample_of
 from torchqual.record.choices.hints import Hints, fingerprint
-from torchqual.record.choices.kinds import Choice, Rounding
-from torchqual.record.choices.operators import CHOOSING, choice_of
+from torchqual.record.choices.kinds import Choice, Parameters, Rounding
+from torchqual.record.choices.operators import CHOOSING, choice_of, parameter_of
 from torchqual.record.choices.tally import SAMPLE, Tally
 from torchqual.record.choices.trace import Key, Made, Site, Trace
 
@@ -57,6 +57,10 @@ class _Queues(Generic[T]):
 class _Watching(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    def __init__(self, in_target: Callable[[], bool]) -> None:
+        super().__init__()
+        self.in_target = in_target
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator_name(func)
         if name in COMPOSITE:
@@ -72,6 +76,8 @@ class _Watching(TorchDispatchMode):
         in_place = writes_in_place(func)
         if in_place and not name.endswith("_"):  # into `out`
             return func(*args, **kwargs)
+        if draws and (place := parameter_of(func, args)) is not None and self.in_target():
+            args = (*args[:place], self._parameters(site, args[place]), *args[place + 1 :])
         given = (args[0].clone(), *args[1:]) if in_place and chooses and not draws else args
         result = self.draw(site, func, args, kwargs) if draws else func(*args, **kwargs)
         if not (chooses and (choice := choice_of(func, given, kwargs, result))):
@@ -79,6 +85,12 @@ class _Watching(TorchDispatchMode):
         if (chosen := self.choose((site, choice.shape), choice)) is None:
             return result
         return args[0].copy_(chosen) if in_place else choice.result(chosen)
+
+    def _parameters(self, site: Site, own: Tensor) -> Tensor:
+        """Those to draw from. A pipeline needs none of this, since it can be given the candidate's results."""
+        choice = Parameters(own[tuple(slice(None if stride else 1) for stride in own.stride())])
+        chosen = self.choose((site._replace(of_parameters=True), choice.shape), choice)
+        return own if chosen is None else choice.result(chosen).expand(own.shape)
 
     def draw(self, site: Site, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError
@@ -111,8 +123,8 @@ class Guide:
 class EagerChoices(_Watching):
     def __init__(self, trace: Trace, in_target: Callable[[], bool], guide: Guide | None, *, rounding: bool) -> None:
         """Without `rounding`, that is left alone: a model that quantises its activations has a rule of its own."""
-        super().__init__()
-        self.trace, self.in_target, self.guide, self.rounding = trace, in_target, guide, rounding
+        super().__init__(in_target)
+        self.trace, self.guide, self.rounding = trace, guide, rounding
         outside = guide.pipeline.made if guide and guide.pipeline else []
         self.pipeline = _Queues((each.key, each.chosen) for each in outside if not each.in_target)
         self.room = MOST_BYTES
@@ -163,8 +175,8 @@ class EagerChoices(_Watching):
 class GoldenChoices(_Watching):
     """Golden's distance from eager is then rounding alone, and no flipped tie or other noise excuses a fault."""
 
-    def __init__(self, trace: Trace, tally: Tally, call: tuple[int, int]) -> None:
-        super().__init__()
+    def __init__(self, trace: Trace, in_target: Callable[[], bool], tally: Tally, call: tuple[int, int]) -> None:
+        super().__init__(in_target)
         self.made = _Queues((each.key, each) for each in trace.made)
         self.dtypes, self.tally, self.call = _Queues(trace.draws), tally, call
 

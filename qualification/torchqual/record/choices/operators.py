@@ -15,6 +15,8 @@ RANKINGS = frozenset(("argmax", "argmin", "max", "min", "median", "kthvalue", "t
 THRESHOLDS = frozenset(("gt", "ge", "lt", "le", "eq", "ne"))
 CASTS = frozenset(("_to_copy", "convert_element_type"))
 DRAWS = frozenset(("multinomial", "bernoulli"))
+JUMPING_DRAWS = DRAWS | {"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"}
+"""A last place of a parameter can change their result altogether, and how much of the stream they use."""
 
 
 def _towards_zero(result: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,6 +60,18 @@ def choice_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], res
         return Suppression(args[0], args[1], args[2], result) if len(args) == 3 else None
     # With a number for its probability, as in dropout, a draw does not depend on any score.
     return Draw(result) if name == "multinomial" or (operator_name(operator) == name and "p" not in named) else None
+
+
+def parameter_of(operator: Any, args: Sequence[Any]) -> int | None:
+    """The place among `args` of the probabilities or rates of a draw that jumps."""
+    name = operator_name(operator)
+    if name.removesuffix("_") not in JUMPING_DRAWS:
+        return None
+    # These take their first tensor only for its shape or as a count.
+    place = int(name in ("bernoulli_", "binomial") or (name == "bernoulli" and len(args) > 1))
+    given = args[place] if place < len(args) else None
+    is_scored = isinstance(given, Tensor) and given.is_floating_point() and has_storage(given) and given.numel()
+    return place if is_scored else None
 
 
 def _ranking(name: str, named: Mapping[str, Any], result: Any) -> Ranking | None:

@@ -13,6 +13,8 @@ class Site(NamedTuple):
     operator: str
     file: str
     line: int
+    of_parameters: bool = False
+    """Whether it stands for what a random operator draws from, and not for its result."""
 
     def __str__(self) -> str:
         return f"{self.operator} at {self.file}:{self.line}"

@@ -15,10 +15,10 @@ from torchqual.declare.target import Arguments
 from torchqual.judge.sides import has_steps
 from torchqual.record.choices.hints import fingerprint
 from torchqual.record.choices.kinds import Choice
-from torchqual.record.choices.operators import CASTS, CHOOSING, choice_of
+from torchqual.record.choices.operators import CASTS, CHOOSING, JUMPING_DRAWS, choice_of
 from torchqual.record.choices.trace import Hint
 from torchqual.record.kernels.evaluate import Evaluation
-from torchqual.record.kernels.operators import dtype_of, function_of, name_of
+from torchqual.record.kernels.operators import Role, dtype_of, function_of, name_of, role_of
 from torchqual.record.kernels.pieces import Piece, Pieces
 from torchqual.record.observe import ModelError, blaming_the_model, observe
 from torchqual.record.recording import CallRecord, Recording
@@ -44,7 +44,8 @@ def lead_of(candidate: Candidate, recording: Recording, calls: list[Arguments], 
     if on_any_rank(readable and any(each.in_doubt and each.in_target for each in reference.sites)):
         graphs = [each for each in candidate.inspector.graphs.values() if each.first_call]
         runs = [each.runs for each in graphs]
-        read = _read_kernels(candidate, calls, plan)
+        draws = any(site.of_parameters for site in sites)
+        read = _read_kernels(candidate, calls, plan, draws=draws)
         is_declared = reference.eager.operators is not None
         if (
             plan
@@ -52,7 +53,7 @@ def lead_of(candidate: Candidate, recording: Recording, calls: list[Arguments], 
             and on_any_rank(any(each.runs == before for each, before in zip(graphs, runs, strict=True)))
         ):
             with candidate.from_the_start():
-                read = _read_kernels(candidate, calls, plan)
+                read = _read_kernels(candidate, calls, plan, draws=draws)
         hints = {place: found + read.get(place, []) for place, found in hints.items()}
     eager = reference.eager.calls
     steps = {place: call.steps for place, call in records.items() if has_steps(call, eager[call.number - 1])}
@@ -72,7 +73,9 @@ def _is_whole(dtype: torch.dtype | None) -> bool:
     return dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def _read_kernels(candidate: Candidate, calls: list[Arguments], plan: list[int]) -> dict[tuple[int, int], list[Hint]]:
+def _read_kernels(
+    candidate: Candidate, calls: list[Arguments], plan: list[int], *, draws: bool
+) -> dict[tuple[int, int], list[Hint]]:
     hints: dict[tuple[int, int], list[Hint]] = {}
     made: Counter[int] = Counter()
 
@@ -80,7 +83,7 @@ def _read_kernels(candidate: Candidate, calls: list[Arguments], plan: list[int])
     def reading(number: int) -> Iterator[None]:
         found = hints[number, made[number]] = []
         made[number] += 1
-        with candidate.inspector.reading(lambda pieces: _ChoiceRun(pieces, found)):
+        with candidate.inspector.reading(lambda pieces: _ChoiceRun(pieces, found, draws=draws)):
             yield
 
     with candidate.running(), suppress(ModelError):
@@ -90,12 +93,26 @@ def _read_kernels(candidate: Candidate, calls: list[Arguments], plan: list[int])
     return hints
 
 
+def _drawn_from(pieces: Pieces) -> set[str]:
+    """The steps that a draw which jumps reads, directly or through views."""
+    found: set[str] = set()
+    for step in reversed(pieces.graph.steps):
+        name = name_of(step).removesuffix("_")
+        if name in JUMPING_DRAWS or (
+            step.name in found and step.reads and (name == "expand" or role_of(step) is Role.MOVES)
+        ):
+            found.update(step.reads)
+    return found
+
+
 class _ChoiceRun(GraphRun):
     """One run of one graph. Its hints are added to `hints`."""
 
-    def __init__(self, pieces: Pieces, hints: list[Hint]) -> None:
+    def __init__(self, pieces: Pieces, hints: list[Hint], *, draws: bool) -> None:
+        """`draws` says whether the target draws from parameters that rounding reaches."""
         super().__init__(pieces, Coverage(), lambda _: True, is_tuned=False)
-        self.hints = hints
+        self.hints, self.draws = hints, draws
+        self.drawn_from = _drawn_from(pieces) if draws else set()
         self.places: dict[str, int] = {}
 
     def see(self, stop: int, variables: Mapping[str, object]) -> None:
@@ -103,7 +120,19 @@ class _ChoiceRun(GraphRun):
             for each in variables.values():
                 if isinstance(each, Tensor) and _is_whole(each.dtype) and has_storage(each):
                     self.hints += [Hint(host_copy(each))] if each.numel() <= MOST_ELEMENTS else []
+        if self.draws:
+            self.hints += map(Hint, self._parameters(stop, variables))
         super().see(stop, variables)
+
+    def _parameters(self, stop: int, variables: Mapping[str, object]) -> Iterator[Tensor]:
+        """What this graph draws from, and its results, from which eager code may draw."""
+        is_last = stop == len(self.graph.stops) - 1
+        for sighting in self.graph.stops[stop].sightings:
+            value = variables.get(sighting.variable)
+            if not (isinstance(value, Tensor) and value.is_floating_point() and has_storage(value)):
+                continue
+            if sighting.step in self.drawn_from or (is_last and value.numel() <= MOST_ELEMENTS):
+                yield host_copy(value)
 
     def _judge(self, stop: int, piece: Piece, actual: object) -> None:
         steps = [step for step in piece.steps if self._may_choose(step)]

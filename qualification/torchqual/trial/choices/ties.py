@@ -28,6 +28,8 @@ def may_be_ties(first: Judgement, sides: Sides, stepwise: bool) -> bool:
         each.numeric or each.kind in (Kind.SHAPE, Kind.STRUCTURE, Kind.MUTATION, Kind.NON_FINITE)
         for each in first.findings
     )
+    if any(each.kind is Kind.RANDOM for each in first.findings):
+        in_doubt |= any(each.in_doubt and each.site.of_parameters for each in reference.sites)
     return in_doubt and (stepwise or any(site.in_doubt for site in reference.sites))
 
 
@@ -67,13 +69,16 @@ def judge_following(
     unseen = [
         each.site for each in second.reference.sites if each.in_target and not each.led and each.site in lead.sites
     ]
-    if not on_any_rank(second.failures and unseen and not lead.from_kernels):
+    if lead.from_kernels:  # which show every choice, but not what eager code between them draws from
+        unseen = [site for site in unseen if site.of_parameters]
+    if not on_any_rank(second.failures and unseen):
         return second
     # Its flips cannot be told from faults, so they are allowed as far as golden's own go.
     free = judged(replace(lead, sites=frozenset(), free=True))
     if free is None or free.failures:
         return second
-    text = f"this runtime does not show the choices of {listed(map(str, unseen), 1)}, so flipped ties count as noise"
+    where = listed(dict.fromkeys(map(str, unseen)), 1)
+    text = f"this runtime does not show the choices of {where}, so flipped ties count as noise"
     free.add([Caveat(CaveatKind.CHOICES_UNSEEN, f"{text}, in which a fault could hide")])
     return free
 
@@ -101,7 +106,7 @@ def ties_of(reference: Reference, unwatched: int = 0) -> Ties | None:
             shares=each.shares,
         )
         for each in reference.sites
-        if each.in_doubt
+        if each.in_doubt and not each.site.of_parameters
     ]
     if unwatched:
         sites.append(

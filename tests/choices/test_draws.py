@@ -1,0 +1,82 @@
+"""Samples that the target draws from probabilities or rates which it has computed, and so rounded."""
+
+import pytest
+import torch
+from choosing import precise, scored
+from torch import distributions
+from trials import caveats, judged, kinds
+
+from torchqual import inductor
+from torchqual.record.choices.operators import parameter_of
+
+aten = torch.ops.aten
+
+
+def samples(y):
+    policy = distributions.Categorical(probs=(3 * y).softmax(-1), validate_args=False)
+    action = policy.sample()
+    return {
+        "action": action,
+        "log_prob": policy.log_prob(action),
+        "spikes": distributions.Bernoulli(logits=y, validate_args=False).sample((2,)),
+        "mask": torch.empty_like(y).bernoulli_(y.sigmoid()),
+        "photons": torch.poisson(y.exp()),
+        "wait": distributions.Gamma(y.float().exp(), 2.0, validate_args=False).sample(),
+    }
+
+
+SAMPLER = scored(samples, rows=512)
+
+
+@pytest.mark.internals
+def test_draws_from_parameters_that_inductor_rounds_otherwise_qualify():
+    right = judged(SAMPLER, inductor())
+    assert (right.findings, caveats(right) - {"kernels_not_judged"}) == ([], {"random_draws"})
+    followed = {each.site.operator for each in right.reference.sites if each.site.of_parameters and each.flipped}
+    assert followed == {"multinomial", "bernoulli", "poisson", "_standard_gamma"}
+    assert aten.bernoulli.default in torch._inductor.decomposition.decompositions
+
+
+def test_parameters_that_are_off_by_more_than_rounding_fail():
+    def biased(model, example):
+        model.scores[3].bias.data[4] += 0.06
+        return inductor()(model, example)
+
+    assert kinds(judged(SAMPLER, biased)) == {("error", "choice")}
+
+
+def test_one_sample_that_its_parameters_do_not_give_fails():
+    def one_flipped(model, example):
+        def call(x):
+            found = compiled(x)
+            found["spikes"][1, 7, 3] = 1 - found["spikes"][1, 7, 3]
+            return found
+
+        compiled = inductor()(model, example)
+        return call
+
+    found = judged(SAMPLER, one_flipped)
+    assert [(each.kind, each.path) for each in found.findings] == [("values", "output['spikes']")]
+
+
+def test_a_runtime_that_hides_its_probabilities_gets_a_caveat():
+    declared = scored(lambda y: torch.bernoulli(y.float().sigmoid()).to(y), rows=512)
+    right = judged(declared, precise())
+    assert (right.findings, "choices_unseen" in caveats(right)) == ([], True)
+    assert judged(declared, precise(lambda out: 1 - out)).failures
+
+
+@pytest.mark.parametrize(
+    ("operator", "second", "place"),
+    [
+        (aten.bernoulli.default, (), 0),
+        (aten.bernoulli.Tensor, (torch.rand(3),), 1),
+        (aten.bernoulli.p, (0.5,), None),
+        (aten.bernoulli_.float, (), None),
+        (aten.binomial.default, (torch.rand(3),), 1),
+        (aten._sample_dirichlet.default, (), 0),
+        (aten.normal.Tensor_float, (), None),
+    ],
+)
+def test_only_the_parameters_of_a_draw_that_jumps_are_followed(operator, second, place):
+    assert parameter_of(operator, (torch.rand(3), *second)) == place
