@@ -111,6 +111,33 @@ def test_a_timeout_leaves_no_descendant(tmp_path):
     assert not survivors(tmp_path)
 
 
+TERMINATED_AT_EACH_LINE = """
+import os, signal, sys
+from torchqual._util.processes.supervisor import supervise
+
+def start():
+    child = os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
+    sys.settrace(trace)
+    sys._getframe(1).f_trace = trace
+    return child
+
+def trace(frame, event, argument):
+    global left
+    if (left := left - 1) < 0:
+        sys.settrace(None)
+        signal.raise_signal(signal.SIGTERM)
+    return trace
+
+for left in range(30):
+    print(supervise(start, lambda: False))
+"""
+
+
+def test_a_supervisor_ends_wherever_the_signal_finds_it():
+    done = subprocess.run([sys.executable, "-c", TERMINATED_AT_EACH_LINE], capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == [str(128 + signal.SIGKILL)] * 30
+
+
 OURS = """
 import torchqual.execute.phases as phases
 import torchqual.judge.values as values

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import termios
-import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -28,10 +28,11 @@ def supervise(start: Callable[[], int], abandoned: Callable[[], bool]) -> int:
     # Leave the terminal, so that a prompt for a password fails at once, and does not stop the command for good.
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
-    stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signals: list[int] = []  # not an Event, whose lock the handler may find held by the code that it interrupts
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     child, status = start(), -signal.SIGKILL.value
-    while not (abandoned() or stop.wait(0.02)):
+    while not (abandoned() or signals):
+        time.sleep(0.02)
         if (ended := os.waitpid(child, os.WNOHANG))[0]:
             status = os.waitstatus_to_exitcode(ended[1])
             break
