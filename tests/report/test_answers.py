@@ -27,6 +27,7 @@ def variant(name, *, slower=1.0, cold=1.0, **changes):
     latency.compiled.median_s *= slower
     latency.compiled.samples_s = [each * slower for each in latency.compiled.samples_s]
     latency.speedup /= slower
+    latency.speedup_interval = latency.speedup_interval and tuple(each / slower for each in latency.speedup_interval)
     startup.cold_s *= cold
     return replace(
         BASE, **{"id": f"a.py::Matting[{name}]", "variant": name, "latency": latency, "startup": startup} | changes
@@ -80,6 +81,14 @@ def test_each_view_names_a_variant_that_is_not_faster():
         "feed_forward",
         "feed_forward_graphs",
     }
+
+
+@pytest.mark.parametrize(
+    ("slower", "interval", "pace"),
+    [(1, (1.1, 2), "faster"), (1, (0.9, 2), "no faster"), (4, (0.3, 0.9), "slower"), (4, (0.3, 1.1), "no faster")],
+)
+def test_a_variant_is_faster_or_slower_only_if_a_repeat_would_be_too(slower, interval, pace):
+    assert pace_of(replace(variant("one", slower=slower).latency, speedup_interval=interval)) == pace
 
 
 def test_an_older_report_that_left_out_an_accuracy_check_is_no_plain_pass():

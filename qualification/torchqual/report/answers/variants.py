@@ -22,12 +22,14 @@ class Pace(StrEnum):
 
 
 def pace_of(latency: Latency) -> Pace:
-    """By a sign test at 99% on the passes that the sides made in turns, and by more than a machine drifts."""
+    """By a sign test at 99% on the passes that the sides made in turns, and only if a repeat would agree."""
     signs = [eager > ours for eager, ours in zip(latency.eager.samples_s, latency.compiled.samples_s, strict=False)]
     lead, chance = 2 * sum(signs) - len(signs), 2.58 * math.sqrt(len(signs))
-    if lead > chance and latency.speedup > 1 + LATENCY_NOISE:
+    drift = latency.speedup / (1 + LATENCY_NOISE), latency.speedup / (1 - LATENCY_NOISE)
+    low, high = latency.speedup_interval or drift
+    if lead > chance and low > 1:
         return Pace.FASTER
-    return Pace.SLOWER if lead < -chance and latency.speedup < 1 - LATENCY_NOISE else Pace.NO_FASTER
+    return Pace.SLOWER if lead < -chance and high < 1 else Pace.NO_FASTER
 
 
 class Cost(NamedTuple):
