@@ -60,7 +60,7 @@ def peak_bytes(command: list[str], variables: Mapping[str, str]) -> int:
 
 def small(folder: Path) -> None:
     sides = script("small"), qualifying("small", folder)
-    _, *warm = [[seconds(command, cache_in(folder)) for command in sides] for _ in range(4)]
+    _, *warm = [[seconds(command, cache_in(folder)) for command in sides] for _ in range(8)]
     bare, ours = map(statistics.median, zip(*warm, strict=True))
     print(f"the script takes {bare:.1f} s and qualifying {ours:.1f} s: {ours / bare:.2f}×")
 

@@ -60,8 +60,10 @@ class Scheduler:
         }
 
     @contextmanager
-    def building(self, tasks: list[Task], jobs: int | None) -> Iterator[int]:
-        """Starts the builds side by side, longest first, and yields how many run at once, at most.
+    def building(
+        self, tasks: list[Task], jobs: int | None, meanwhile: Callable[[], None] = lambda: None
+    ) -> Iterator[int]:
+        """Starts the builds side by side, longest first, calls `meanwhile`, and yields how many run at once, at most.
 
         Unless something is timed, the last builds may then be running still: see `await_build` and `finish`.
         """
@@ -74,6 +76,8 @@ class Scheduler:
             try:
                 with frozen_heap():
                     builds = self._start_builds(tasks, pool)
+                    if builds:
+                        meanwhile()
                 if any(task.timed for task in tasks):
                     self._start_warm(builds, pool)
                     self.finish()

@@ -33,6 +33,7 @@ from torchqual.plugin.progress import Progress
 from torchqual.plugin.settings import COLLECTED, SETTINGS, Settings
 from torchqual.record.reference import Reference
 from torchqual.record.replay import with_replay
+from torchqual.report.html import import_plots
 from torchqual.report.model import Environment
 from torchqual.report.secrets import Secrets
 from torchqual.runtimes.freshness import never_stale
@@ -155,7 +156,7 @@ class Run:
     def building(self, items: list[pytest.Item]) -> Iterator[int]:
         """Yields how many builds shared the machine. Users' own tests need not wait for other variants' builds."""
         tasks = [task for task in self.tasks.values() if task.wanted]
-        with self.scheduler.building(tasks, self.settings.jobs) as jobs:
+        with self.scheduler.building(tasks, self.settings.jobs, import_plots) as jobs:
             if not any("compiled" in getattr(item, "fixturenames", ()) and self._task_of(item) for item in items):
                 self.scheduler.finish()
             self.scheduler.progress([], [])

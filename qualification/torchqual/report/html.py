@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import importlib
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -75,6 +76,12 @@ def render_history(tracks: list[history.Track]) -> str:
 
     drawn = [{each.name: over_runs(track, each) for each in history.FIGURES} for track in tracks[: 2 * MOST_DRAWN]]
     return _templates().get_template("history.html").render(tracks=tracks, drawn=drawn, figures=history.FIGURES)
+
+
+def import_plots() -> None:
+    """It takes a second, which a run can spend while it waits for its builds."""
+    for name in ("torchqual.report.plots.result", "torchqual.report.plots.variants", "matplotlib.backends.backend_svg"):
+        importlib.import_module(name)
 
 
 @functools.cache
