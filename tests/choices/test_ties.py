@@ -27,6 +27,10 @@ CHOICES = {
     "floor": lambda y: (y * 20).floor(),
     "sign": lambda y: y.sign(),
     "bins": lambda y: torch.bucketize(y, torch.tensor([-0.5, 0.0, 0.25, 1.0]).to(y)),
+    "inverse of a distribution": lambda y: torch.searchsorted(y.softmax(-1).cumsum(-1), y[:, :3].sigmoid()),
+    "exact scores among rounded edges": lambda y: torch.searchsorted(
+        y.softmax(-1).cumsum(-1), torch.linspace(0, 1, 9).to(y).repeat(len(y), 1)
+    ),
     "nms": lambda y: nms(*boxes_of(y[:300]), 0.5),
 }
 
@@ -43,6 +47,46 @@ def test_ties_are_admitted_and_wrong_scores_are_not(name):
     assert 0 < right.ties.admitted == sum(site.admitted for site in right.ties.sites)
     assert right.ties.sites[0].file == __file__
     assert judged(declared, precise(change=spoilt_weights)).failures
+
+
+@pytest.mark.parametrize(
+    ("choose", "fault"),
+    [
+        (lambda y: y.relu() > 0, torch.ones_like),
+        (lambda y: y.relu() > 1e-3, torch.ones_like),
+        (lambda y: y.clamp(-0.25, 0.25) < 0.2495, torch.ones_like),
+        (lambda y: y == y.amax(-1, keepdim=True), torch.zeros_like),
+        (lambda y: y.relu().sign(), torch.ones_like),
+        (lambda y: y.clamp_max(0).argmax(-1), None),
+    ],
+    ids=["at zero", "near zero", "clamped", "peaks", "sign", "the last of equals"],
+)
+def test_exact_scores_at_a_tie_excuse_only_as_many_flips_as_golden_has(choose, fault):
+    def take_the_last(model):
+        model.choose = lambda y: 18 - choose(y.flip(-1))
+
+    declared = scored(choose, rows=1024)
+    assert not judged(declared, precise()).findings
+    assert ("error", "choice") in kinds(judged(declared, precise(fault) if fault else precise(change=take_the_last)))
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda y: y.cummax(-1).indices,
+        lambda y: torch.nn.functional.max_pool2d(y[None], 2, return_indices=True)[1],
+        lambda y: y.relu().bool(),
+    ],
+    ids=["cummax", "pooling", "bool"],
+)
+def test_an_operator_that_is_not_watched_may_flip_about_as_often_as_in_golden(choose):
+    right = judged(scored(choose), precise())
+    assert (right.findings, caveats(right)) == ([], {"choices_unseen"})
+
+    def rows_swapped(chosen):
+        return torch.cat([chosen[..., :64, :].flip(-2), chosen[..., 64:, :]], -2)
+
+    assert kinds(judged(scored(choose), precise(rows_swapped))) == {("error", "values")}
 
 
 def test_ties_are_admitted_in_a_model_that_draws_a_number_and_never_uses_it():

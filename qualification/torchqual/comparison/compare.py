@@ -21,6 +21,8 @@ from torchqual.comparison.spread import position
 from torchqual.comparison.structure import structure_mismatches
 from torchqual.findings import Basis, Kind, Limit
 
+MOST_FLIPPED = 0.25
+"""Of an output's integers. A larger allowance would say nothing about them."""
 BASES = {
     Basis.RULE: "from golden",
     Basis.DIRECT: "from eager, by the default limits",
@@ -40,6 +42,7 @@ def compare(
     scale: float = 0.0,
     device: torch.device | None = None,
     resampled: bool = False,
+    flips: bool = False,
 ) -> Comparison:
     """Judge `candidate` against `eager`. A mismatch is returned, never raised.
 
@@ -50,12 +53,13 @@ def compare(
     scale: the size of the terms behind outputs that may cancel to almost nothing, such as gradients.
     device: where to compute; by default where the candidate is.
     resampled: whether a miss is judged again with `draws`, so that small outputs need no floor against luck.
+    flips: whether integers may differ about as often as golden's do.
     """
     if not isinstance(bounds, Bounds | None):
         raise TypeError(f"bounds must be a Bounds, such as Bounds(mean=0.002), not {bounds!r}")
     ours, theirs, truth, *drawn = _flattened(candidate, eager, golden, *(side for pair in draws for side in pair))
     samples = list(zip(drawn[::2], drawn[1::2], strict=True))
-    judge = _Judge(bounds or Bounds(), precision, scale, device, resampled)
+    judge = _Judge(bounds or Bounds(), precision, scale, device, resampled, flips)
     judge.mismatches += structure_mismatches(ours, theirs)
     for path, expected in theirs.tensors().items():
         actual = ours.get(path)
@@ -99,6 +103,7 @@ class _Judge:
     scale: float
     device: torch.device | None
     resampled: bool
+    flips: bool
     mismatches: list[Mismatch] = field(default_factory=list)
     outputs: list[OutputComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -125,17 +130,18 @@ class _Judge:
         elif expected.is_floating_point() or expected.is_complex():
             output = self._floats(output, _real(actual), _real(expected), golden, draws, device)
         else:
-            output = self._integers(output, _real(actual), _real(expected), device)
+            output = self._integers(output, _real(actual), _real(expected), golden, device)
         self.outputs.append(output)
         broken = sorted((limit for limit in output.limits if not limit.held), key=lambda limit: -limit.used)
         if broken:
             self.mismatches.append(Mismatch(Kind.VALUES, path, _explain(broken, output)))
 
     def _integers(
-        self, output: OutputComparison, actual: Tensor, expected: Tensor, device: torch.device
+        self, output: OutputComparison, actual: Tensor, expected: Tensor, golden: Any, device: torch.device
     ) -> OutputComparison:
         count, first = _first(torch.ne, device, actual, expected)
-        share = Limit("mismatches", count / expected.numel(), self.bounds.mismatches, Basis.EXACT, str(list(first)))
+        allowed = max(self.bounds.mismatches, _share_of_flips(golden, expected, device) if self.flips else 0.0)
+        share = Limit("mismatches", count / expected.numel(), allowed, Basis.EXACT, str(list(first)))
         span = extremes(
             expected.double() if expected.dtype in (torch.uint16, torch.uint32, torch.uint64) else expected, device
         )
@@ -231,6 +237,14 @@ class _Judge:
             self.notes.append(
                 f"{path}: is {'constant' if value else 'all zero'} in eager, so it can hardly show a fault"
             )
+
+
+def _share_of_flips(golden: Any, expected: Tensor, device: torch.device) -> float:
+    if not (isinstance(golden, Tensor) and (golden := _real(plain_tensor(golden))).shape == expected.shape):
+        return 0.0
+    count, _ = _first(torch.ne, device, golden, expected)
+    share = rule.most_flips(count) / expected.numel()
+    return share if count and share <= MOST_FLIPPED else 0.0
 
 
 def _usable_golden(golden: Any, expected: Tensor, device: torch.device) -> Tensor | None:

@@ -24,6 +24,11 @@ def room(count: float) -> float:
     return 1 + 8 / math.sqrt(count)
 
 
+def most_flips(goldens: int) -> int:
+    """How many choices may differ from eager's, going by how many of golden's do."""
+    return int(2 * (count := max(goldens, 1)) * room(count))
+
+
 def rounding_noise(samples: Sequence[Measurement], precision: Precision, scale: float) -> list[Spread]:
     """Those of eager's distances from golden that are small enough to be rounding.
 

@@ -29,6 +29,8 @@ class Sides:
     sampled_calls: Sequence[int] = ()
     """The numbers of the calls in each of those, in order."""
     resampled: bool = False
+    flips: bool = False
+    """As in `compare`, for the outputs."""
     counts: Callable[[Finding], bool] | None = None
     """For a candidate with random numbers of its own: whether chance cannot explain a finding."""
     measured: list[Measurement] = field(default_factory=list, init=False)
@@ -82,6 +84,7 @@ class Sides:
             scale=scale,
             device=self.device,
             resampled=self.resampled and check is CheckId.ERROR,
+            flips=self.flips and check is CheckId.ERROR,
         )
         self.measured += [Measurement(check, ours.number, ours.repeat, output) for output in comparison.outputs]
         return comparison

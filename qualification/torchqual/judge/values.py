@@ -43,6 +43,8 @@ def _what_differs(site: Site, wrong: Wrong) -> str:
     if (limit := wrong.limit) is None:
         return "chose otherwise than eager, and golden never makes that choice"
     count, gap = wrong.places, limit.statistic
+    if wrong.on_a_plateau:
+        return f"chose otherwise than eager in {count} places whose scores are exact, allowed {limit.allowed:.0f}"
     text = f"chose otherwise than eager in {count} places that were no ties: {gap} between the scores"
     if site.of_parameters:
         text = f"drew from {count} parameters that are off by more than rounding: {gap} to golden's"

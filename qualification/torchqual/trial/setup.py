@@ -1,5 +1,6 @@
 """One variant with its reference: how it is started, and how a recording of it is judged."""
 
+import functools
 import math
 import tempfile
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from torchqual.record.reference import Identity, Reference
 from torchqual.report.measured import Start
 from torchqual.trial.candidate import Candidate
 from torchqual.trial.choices.reading import lead_of
-from torchqual.trial.choices.ties import judge_following, may_be_ties, ties_of
+from torchqual.trial.choices.ties import judge_following, judge_unwatched, may_be_ties, ties_of
 from torchqual.trial.eager import NOISE_DRAWS, Eager, LocalEager
 from torchqual.trial.stages import Blame, Progress, Stage, silent
 from torchqual.trial.timing import CacheUse
@@ -134,18 +135,31 @@ class Setup:
         """Against eager, or where that fails, against an eager side that makes the candidate's choices."""
         sides, route = replace(self.sides(recording, reference), counts=counts), candidate.side.subject.route
 
-        def settled(first: Judgement) -> Judgement:
+        def resampled(first: Judgement, sides: Sides) -> Judgement:
             assert first.reference
-            return (
-                self._resampled(first, replace(sides, reference=first.reference), calls, route) if resample else first
-            )
+            sides = replace(sides, reference=first.reference)
+            return self._resampled(first, sides, calls, route) if resample else first
 
-        first = judge(sides)
+        first, settled = judge(sides), functools.partial(resampled, sides=sides)
         first.ties = ties_of(sides.reference)
-        if not on_any_rank(may_be_ties(first, sides, self.subject.stepwise)):
-            return settled(first)
+        if on_any_rank(may_be_ties(first, sides, self.subject.stepwise)):
+            found = self._following(first, sides, calls, candidate, settled)
+        else:
+            found = settled(first)
+        # A pipeline can be followed exactly, whatever it chooses with.
+        return found if self.subject.stepwise else judge_unwatched(found, sides, resampled)
+
+    def _following(
+        self,
+        first: Judgement,
+        sides: Sides,
+        calls: list[Arguments],
+        candidate: Candidate,
+        settled: Callable[[Judgement], Judgement],
+    ) -> Judgement:
+        route = candidate.side.subject.route
         self.progress(Stage("reading the candidate's choices", Blame.VARIANT_IF_FATAL))
-        lead = lead_of(candidate, recording, calls, sides.reference)
+        lead = lead_of(candidate, sides.candidate, calls, sides.reference)
         self.progress(Stage("following the candidate's choices"))
         return judge_following(first, sides, lead, lambda lead: self.eager.following(calls, route, lead), settled)
 

@@ -72,6 +72,10 @@ class Choice(ABC):
         gaps, sizes = (each.reshape(-1)[places] for each in self.gaps(chosen))
         return len(places), {SCORES: Gaps(gaps, sizes, places)}
 
+    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
+        """Where the scores are exact, as ReLU's zeros are, so that a small gap says nothing."""
+        return False
+
     def fit(self, hint: Tensor, tolerance: Callable[[Tensor], Tensor]) -> Fit:
         gaps, sizes = self.gaps(hint)
         near = self._whole_rows(hint, gaps <= tolerance(sizes))
@@ -122,6 +126,11 @@ class Ranking(Choice):
         gaps = _distance(theirs, ours).reshape(chosen.shape).masked_fill(chosen == self.chosen, 0)
         return gaps, torch.maximum(theirs.abs(), ours.abs()).reshape(chosen.shape)
 
+    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
+        """In a whole order, one tie moves all the equal scores behind it."""
+        is_single = not self.free_ties and chosen.numel() * self.given.shape[self._axis] == self.given.numel()
+        return is_single and self.gaps(chosen)[0] == 0
+
     @property
     def _axis(self) -> int:
         return self.axis or 0
@@ -163,6 +172,12 @@ class Threshold(Choice):
         gaps = torch.where(chosen == self.chosen, 0, values.abs().nan_to_num(math.inf, math.inf))
         return gaps.masked_fill((chosen != 0) & (chosen != 1), math.inf), sizes
 
+    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
+        operands = [each for each in (self.left, self.right) if isinstance(each, Tensor)]
+        # A score that golden has computed hardly ever fits into so few bits.
+        unrounded = [each == each.bfloat16() for each in operands]
+        return (self.left == self.right) | (unrounded[0] & unrounded[-1])
+
 
 Interval = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -189,6 +204,29 @@ class Rounding(Choice):
         gaps = torch.maximum(least - scores, scores - greatest).clamp_min(0).nan_to_num(math.inf, math.inf)
         gaps = gaps.masked_fill(results != results.round(), math.inf)
         return gaps.masked_fill(~differing(chosen, self.chosen), 0), scores.abs()
+
+    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
+        """Any other exact score may be a last place away in the candidate."""
+        return self.given == 0
+
+
+class Search(Rounding):
+    """Each score's place among sorted edges, which rounding may reach too."""
+
+    def __init__(self, given: Tensor, edges: Tensor, chosen: Tensor) -> None:
+        super().__init__(given, self._between, chosen)
+        self.edges = edges
+
+    def scores(self) -> dict[str, Scores]:
+        both = torch.cat([widened(each).reshape(-1) for each in (self.given, self.edges)])
+        return {SCORES: Scores(both, both)}
+
+    def _between(self, result: Tensor) -> tuple[Tensor, Tensor]:
+        edges = torch.nn.functional.pad(self.edges.to(result), (1, 1), value=math.inf)
+        edges[..., 0] = -math.inf
+        index = result.long().clamp(0, self.edges.shape[-1])
+        least, greatest = (edges[at] if edges.ndim == 1 else edges.gather(-1, at) for at in (index, index + 1))
+        return least.masked_fill(index != result, math.inf), greatest
 
 
 @dataclass

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from torchqual._compat.tensors import named_arguments, operator_name
 from torchqual._util.tree import has_storage
-from torchqual.record.choices.kinds import Choice, Draw, Interval, Ranking, Rounding, Suppression, Threshold
+from torchqual.record.choices.kinds import Choice, Draw, Interval, Ranking, Rounding, Search, Suppression, Threshold
 
 RANKINGS = frozenset(("argmax", "argmin", "max", "min", "median", "kthvalue", "topk", "sort"))
 THRESHOLDS = frozenset(("gt", "ge", "lt", "le", "eq", "ne"))
 CASTS = frozenset(("_to_copy", "convert_element_type"))
+SEARCHES = frozenset(("bucketize", "searchsorted"))
 DRAWS = frozenset(("multinomial", "bernoulli"))
 JUMPING_DRAWS = DRAWS | {"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"}
 """A last place of a parameter can change their result altogether, and how much of the stream they use."""
@@ -30,7 +31,7 @@ _INTERVALS: dict[str, Interval] = {
     "trunc": _towards_zero,
     "sign": lambda result: (torch.where(result < 0, -math.inf, 0), torch.where(result > 0, math.inf, 0)),
 }
-CHOOSING = RANKINGS | THRESHOLDS | CASTS | DRAWS | _INTERVALS.keys() | {"bucketize", "nms"}
+CHOOSING = RANKINGS | THRESHOLDS | CASTS | DRAWS | _INTERVALS.keys() | SEARCHES | {"nms"}
 """Their names, without the underscore of an operator that writes in place."""
 
 
@@ -45,7 +46,7 @@ def choice_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], res
             isinstance(each, complex) or (isinstance(each, Tensor) and each.is_complex()) for each in args
         )
         return Threshold(args[0], args[1], result) if is_real else None
-    if not args[0].is_floating_point():
+    if not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
         return None
     if name in RANKINGS:
         return _ranking(name, named, result)
@@ -54,8 +55,10 @@ def choice_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], res
         return Rounding(args[0].to(result.device), _towards_zero, result) if is_whole else None
     if name in _INTERVALS:
         return None if named.get("decimals") else Rounding(args[0], _INTERVALS[name], result)
-    if name == "bucketize":
-        return Rounding(args[0], _between(args[1]), result) if "boundaries" in named and len(tensors) == 2 else None
+    if name in SEARCHES:
+        given, edges = named["self"], named.get("boundaries", named.get("sorted_sequence"))
+        is_plain = len(tensors) == 2 and isinstance(given, Tensor) and given.is_floating_point()
+        return Search(given, edges, result) if is_plain and edges is not None else None
     if name == "nms":
         return Suppression(args[0], args[1], args[2], result) if len(args) == 3 else None
     # With a number for its probability, as in dropout, a draw does not depend on any score.
@@ -80,12 +83,3 @@ def _ranking(name: str, named: Mapping[str, Any], result: Any) -> Ranking | None
     axis = named.get("dim", None if name.startswith("arg") else -1)
     free_ties = name in ("topk", "sort", "kthvalue", "median") and not named.get("stable")
     return Ranking(named["self"], axis, result, named.get("sorted", True), free_ties)
-
-
-def _between(boundaries: Tensor) -> Interval:
-    def interval(result: Tensor) -> tuple[Tensor, Tensor]:
-        edges = torch.cat([result.new_tensor([-math.inf]), boundaries.to(result), result.new_tensor([math.inf])])
-        index = result.long().clamp(0, len(boundaries))
-        return edges[index].masked_fill(index != result, math.inf), edges[index + 1]
-
-    return interval

@@ -1,17 +1,17 @@
 """Whether the choices that differ from eager's were ties. docs/choices.md gives the rule."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchqual.comparison.rule import room
+from torchqual.comparison.rule import most_flips, room
 from torchqual.findings import Basis, Limit
 from torchqual.record.bits import sample_of
-from torchqual.record.choices.kinds import Choice, Gaps, widened
+from torchqual.record.choices.kinds import Choice, Gaps, differing, widened
 from torchqual.record.choices.trace import Made, Site
 
 SAMPLE = 2**18
@@ -31,6 +31,7 @@ class Wrong(NamedTuple):
     repeat: int
     limit: Limit | None
     """None where golden never made that choice."""
+    on_a_plateau: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ class _Site:
     flips: dict[str, list[_Flips]] = field(default_factory=lambda: defaultdict(list))
     choices: int = 0
     flipped: int = 0
+    flat: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """By call, the flips on a plateau."""
+    golden_flipped: int = 0
+    """How often golden would have chosen otherwise than eager."""
     eps: float = 0.0
     in_doubt: bool = False
     in_target: bool = False
@@ -113,12 +118,16 @@ class Tally:
             site.noise[family].add(made.scores[family], *(sample_of(each, SAMPLE) for each in scores))
         chosen = made.chosen.to(golden.chosen.device)
         own = chosen if made.own is None else made.own.to(chosen.device)
-        is_same = own.shape == golden.chosen.shape and bool((own == golden.chosen).all())
-        site.in_doubt |= golden.free_ties or not is_same or any(each.largest.any() for each in site.noise.values())
+        flipped = int(differing(own, golden.chosen).sum()) if own.shape == golden.chosen.shape else 1
+        site.golden_flipped += flipped
+        site.in_doubt |= golden.free_ties or flipped > 0 or any(each.largest.any() for each in site.noise.values())
         site.in_doubt |= not made.scores
         if made.own is not None:
             count, found = golden.flips(chosen, own)
             site.flipped += count
+            if (flat := golden.on_a_plateau(chosen)) is not False:
+                against_both = differing(chosen, own) & differing(chosen, golden.chosen)
+                site.flat += Counter({call: int((flat & against_both).sum())})
             for family, gaps in found.items():
                 site.flips[family].append(_Flips(Gaps(*(each.cpu() for each in gaps)), tuple(chosen.shape), call))
 
@@ -144,6 +153,8 @@ def _result(name: Site, site: _Site) -> SiteResult:
         shares += used[used <= 1].float().histc(BINS, 0, 1)
         wrong = wrong or _too_far(flips, gaps, allowed, used)
         wrong = wrong or _too_far_on_average(flips, gaps, torch.maximum(MEAN_GAP * typical, last_place / 2))
+    if not wrong and (flat := site.flat.total()) > (most := most_flips(site.golden_flipped)):
+        wrong = Wrong(flat, *next(iter(site.flat)), Limit("flips", flat, most, Basis.RULE), on_a_plateau=True)
     return SiteResult(
         name, site.choices, site.flipped, shares.int().tolist(), site.in_doubt, site.in_target, site.led, wrong
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from torchqual._util.ranks import on_any_rank
-from torchqual.findings import Caveat, CaveatKind, CheckId, Kind, Note
+from torchqual.findings import Basis, Caveat, CaveatKind, CheckId, Kind, Note
 from torchqual.judge import Judgement, Sides, judge
 from torchqual.judge.sides import listed
 from torchqual.record.observe import ModelError
@@ -81,6 +81,27 @@ def judge_following(
     text = f"this runtime does not show the choices of {where}, so flipped ties count as noise"
     free.add([Caveat(CaveatKind.CHOICES_UNSEEN, f"{text}, in which a fault could hide")])
     return free
+
+
+def judge_unwatched(found: Judgement, sides: Sides, settled: Callable[[Judgement, Sides], Judgement]) -> Judgement:
+    """Golden makes every choice of eager's that is watched. If its integers still differ, some other operator chose."""
+    outputs = [each.output for each in found.measured if each.check is CheckId.ERROR]
+    paths = [each.path for each in outputs for limit in each.limits if limit.basis is Basis.EXACT and not limit.held]
+    others = [each for each in found.failures if each.kind is not Kind.VALUES or each.path not in paths]
+    if not on_any_rank(found.failures) or on_any_rank(others):
+        return found
+    lenient = replace(sides, reference=found.reference or sides.reference, flips=True)
+    again = judge(lenient)
+    again.ties = found.ties
+    if on_any_rank(any(each.path in paths for each in again.failures)):
+        return found
+    if on_any_rank((again := settled(again, lenient)).failures):
+        return found
+    if paths:
+        which = listed(dict.fromkeys(paths), 1)
+        text = f"{which}: chosen by an operator that is not watched, so flipped ties count as noise"
+        again.add([Caveat(CaveatKind.CHOICES_UNSEEN, f"{text}, in which a fault could hide")])
+    return again
 
 
 def _only_later_steps_drifted(judgement: Judgement, sides: Sides) -> bool:
