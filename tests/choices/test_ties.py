@@ -24,6 +24,8 @@ CHOICES = {
     "two scores": lambda y: y[:, 1:] < y[:, :-1],
     "pixels": lambda y: (y.sigmoid() * 255).round_().to(torch.uint8).T,
     "truncation": lambda y: (y * 20).long(),
+    "coordinates past bf16's whole numbers": lambda y: (y * 1000).round().long(),
+    "stable order of many equals": lambda y: y.relu().argsort(stable=True),
     "floor": lambda y: (y * 20).floor(),
     "sign": lambda y: y.sign(),
     "bins": lambda y: torch.bucketize(y, torch.tensor([-0.5, 0.0, 0.25, 1.0]).to(y)),
@@ -57,9 +59,11 @@ def test_ties_are_admitted_and_wrong_scores_are_not(name):
         (lambda y: y.clamp(-0.25, 0.25) < 0.2495, torch.ones_like),
         (lambda y: y == y.amax(-1, keepdim=True), torch.zeros_like),
         (lambda y: y.relu().sign(), torch.ones_like),
+        (lambda y: (2 * y.clamp(-1, 1)).floor(), lambda levels: levels.clamp_max(1)),
         (lambda y: y.clamp_max(0).argmax(-1), None),
+        (lambda y: y.relu().argsort(stable=True), None),
     ],
-    ids=["at zero", "near zero", "clamped", "peaks", "sign", "the last of equals"],
+    ids=["at zero", "near zero", "clamped", "peaks", "sign", "top level", "the last of equals", "unstable order"],
 )
 def test_exact_scores_at_a_tie_excuse_only_as_many_flips_as_golden_has(choose, fault):
     def take_the_last(model):
@@ -230,6 +234,31 @@ def test_a_runtime_that_hides_its_routes_gets_a_caveat():
     right = judged(experts(), precise())
     assert (right.findings, caveats(right)) == ([], {"choices_unseen"})
     assert judged(experts(), precise(lambda out: out * 1.1)).failures
+
+
+def test_a_runtime_that_shows_only_what_it_looks_up_by_its_choices_gets_a_caveat():
+    declared = scored(lambda y: 1000 + y.topk(5).indices[:, :3])
+    right = judged(declared, precise())
+    assert (right.findings, caveats(right)) == ([], {"choices_unseen"})
+    assert judged(declared, precise(lambda ids: ids.flip(-1))).failures
+
+
+def test_a_ranking_with_one_wrong_place_in_every_row_does_not_pass_as_unseen():
+    def last_wrong(ids):
+        return torch.cat([ids[:, :-1], 1 + ids[:, -1:]], 1) % 60
+
+    declared = scored(lambda y: y.topk(40).indices, rows=256, width=60)
+    assert not judged(declared, precise()).findings
+    assert judged(declared, precise(last_wrong)).failures
+
+
+def test_labels_that_it_does_show_stay_strict_beside_those():
+    def sixteen_wrong(result):
+        return result[0], torch.cat([(result[1][:16] + 1) % 19, result[1][16:]])
+
+    declared = scored(lambda y: (1000 + y.topk(5).indices[:, :3], y.argmin(-1)))
+    assert not judged(declared, precise()).findings
+    assert judged(declared, precise(sixteen_wrong)).failures
 
 
 def test_a_sweep_admits_ties_too():

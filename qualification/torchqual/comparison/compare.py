@@ -21,8 +21,8 @@ from torchqual.comparison.spread import position
 from torchqual.comparison.structure import structure_mismatches
 from torchqual.findings import Basis, Kind, Limit
 
-MOST_FLIPPED = 0.25
-"""Of an output's integers. A larger allowance would say nothing about them."""
+MOST_FLIPPED = 0.1
+"""Of an output's integers. With more wrong, a choice is no longer recognised in it, and must not pass as unseen."""
 BASES = {
     Basis.RULE: "from golden",
     Basis.DIRECT: "from eager, by the default limits",

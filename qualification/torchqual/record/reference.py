@@ -241,12 +241,13 @@ def reference_for(
 ) -> Reference:
     """Eager and golden for other calls than the declared ones. Raises ModelError if eager refuses them.
 
-    With `guides` and `instead`, both follow a candidate. With `free`, golden makes the target's choices itself.
+    With `guides` and `instead`, both follow a candidate. With `free`, golden makes its own choices where
+    the candidate's are not known.
     """
     reference, boundary, dtype = _eager(eager, calls, plan=plan, guides=guides, instead=instead)
     reference.drifts |= bool(plan and guides)
     for trace in (call.trace for call in reference.eager.every if call.trace and free):
-        trace.made = [each for each in trace.made if not each.in_target]
+        trace.made = [each for each in trace.made if each.led or not each.in_target]
     traces = {call.number: call.trace for call in reference.eager.calls if call.trace and keep_choices}
     _add_golden(reference, golden, lambda _: calls, boundary, dtype, eager.subject, instead)
     in_doubt = {each.site for each in reference.sites if each.in_doubt}

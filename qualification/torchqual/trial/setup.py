@@ -1,6 +1,5 @@
 """One variant with its reference: how it is started, and how a recording of it is judged."""
 
-import functools
 import math
 import tempfile
 from collections.abc import Callable
@@ -135,33 +134,20 @@ class Setup:
         """Against eager, or where that fails, against an eager side that makes the candidate's choices."""
         sides, route = replace(self.sides(recording, reference), counts=counts), candidate.side.subject.route
 
-        def resampled(first: Judgement, sides: Sides) -> Judgement:
-            assert first.reference
-            sides = replace(sides, reference=first.reference)
+        def settled(first: Judgement, sides: Sides) -> Judgement:
             return self._resampled(first, sides, calls, route) if resample else first
 
-        first, settled = judge(sides), functools.partial(resampled, sides=sides)
+        first = judge(sides)
         first.ties = ties_of(sides.reference)
         if on_any_rank(may_be_ties(first, sides, self.subject.stepwise)):
-            found = self._following(first, sides, calls, candidate, settled)
+            self.progress(Stage("reading the candidate's choices", Blame.VARIANT_IF_FATAL))
+            lead = lead_of(candidate, recording, calls, sides.reference)
+            self.progress(Stage("following the candidate's choices"))
+            found = judge_following(first, sides, lead, lambda lead: self.eager.following(calls, route, lead), settled)
         else:
-            found = settled(first)
+            found = settled(first, sides)
         # A pipeline can be followed exactly, whatever it chooses with.
-        return found if self.subject.stepwise else judge_unwatched(found, sides, resampled)
-
-    def _following(
-        self,
-        first: Judgement,
-        sides: Sides,
-        calls: list[Arguments],
-        candidate: Candidate,
-        settled: Callable[[Judgement], Judgement],
-    ) -> Judgement:
-        route = candidate.side.subject.route
-        self.progress(Stage("reading the candidate's choices", Blame.VARIANT_IF_FATAL))
-        lead = lead_of(candidate, sides.candidate, calls, sides.reference)
-        self.progress(Stage("following the candidate's choices"))
-        return judge_following(first, sides, lead, lambda lead: self.eager.following(calls, route, lead), settled)
+        return found if self.subject.stepwise else judge_unwatched(found, sides, settled)
 
     def _resampled(self, first: Judgement, sides: Sides, calls: list[Arguments], route: Route) -> Judgement:
         """Where a limit is only just missed, eager's noise is sampled again before the verdict stands.

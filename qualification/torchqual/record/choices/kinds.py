@@ -34,7 +34,7 @@ class Fit(NamedTuple):
 
     chosen: Tensor
     kept: float
-    """The share of it that was taken."""
+    """The share of it that rounding could explain."""
     regret: float
 
 
@@ -63,6 +63,10 @@ class Choice(ABC):
         """What the operator returns, had it chosen so."""
         return torch.empty_like(self.chosen).copy_(chosen)
 
+    def as_golden(self, chosen: Tensor, eps: float) -> Tensor:
+        """What golden chooses, given eager's choice and the last place of eager's scores."""
+        return chosen
+
     def accepts(self, chosen: Tensor) -> bool:
         return chosen.shape == self.chosen.shape
 
@@ -72,14 +76,14 @@ class Choice(ABC):
         gaps, sizes = (each.reshape(-1)[places] for each in self.gaps(chosen))
         return len(places), {SCORES: Gaps(gaps, sizes, places)}
 
-    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
-        """Where the scores are exact, as ReLU's zeros are, so that a small gap says nothing."""
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
+        """Where the scores are exact, as ReLU's zeros are, so that a small gap says nothing. `eps` is eager's."""
         return False
 
     def fit(self, hint: Tensor, tolerance: Callable[[Tensor], Tensor]) -> Fit:
         gaps, sizes = self.gaps(hint)
-        near = self._whole_rows(hint, gaps <= tolerance(sizes))
-        chosen = torch.where(near, hint.to(self.chosen.dtype), self.chosen)
+        near = gaps <= tolerance(sizes)
+        chosen = torch.where(self._whole_rows(hint, near), hint.to(self.chosen.dtype), self.chosen)
         return Fit(chosen, float(near.float().mean()), float(torch.where(near, gaps, tolerance(sizes)).mean()))
 
     def _whole_rows(self, hint: Tensor, near: Tensor) -> Tensor:
@@ -88,6 +92,11 @@ class Choice(ABC):
 
 def differing(one: Tensor, other: Tensor) -> Tensor:
     return (one != other) & ~(one.isnan() & other.isnan())
+
+
+def _is_exact(scores: Tensor) -> Tensor:
+    """A score that golden has computed hardly ever fits into so few bits."""
+    return scores == scores.bfloat16()
 
 
 def _distance(one: Tensor, other: Tensor) -> Tensor:
@@ -126,10 +135,15 @@ class Ranking(Choice):
         gaps = _distance(theirs, ours).reshape(chosen.shape).masked_fill(chosen == self.chosen, 0)
         return gaps, torch.maximum(theirs.abs(), ours.abs()).reshape(chosen.shape)
 
-    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
-        """In a whole order, one tie moves all the equal scores behind it."""
-        is_single = not self.free_ties and chosen.numel() * self.given.shape[self._axis] == self.given.numel()
-        return is_single and self.gaps(chosen)[0] == 0
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
+        if self.free_ties:
+            return False
+        indices, scores = self._with_axis(chosen), self._gathered(chosen)
+        if indices.shape[self._axis] == 1:
+            return self.gaps(chosen)[0] == 0
+        # In a stable order one tie moves all the equal scores behind it, so only neighbours that are swapped count.
+        falls = indices.diff(dim=self._axis, prepend=indices.narrow(self._axis, 0, 1)) < 0
+        return (falls & (scores == scores.roll(1, self._axis))).reshape(chosen.shape)
 
     @property
     def _axis(self) -> int:
@@ -172,11 +186,9 @@ class Threshold(Choice):
         gaps = torch.where(chosen == self.chosen, 0, values.abs().nan_to_num(math.inf, math.inf))
         return gaps.masked_fill((chosen != 0) & (chosen != 1), math.inf), sizes
 
-    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
         operands = [each for each in (self.left, self.right) if isinstance(each, Tensor)]
-        # A score that golden has computed hardly ever fits into so few bits.
-        unrounded = [each == each.bfloat16() for each in operands]
-        return (self.left == self.right) | (unrounded[0] & unrounded[-1])
+        return (self.left == self.right) | (_is_exact(operands[0]) & _is_exact(operands[-1]))
 
 
 Interval = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -205,9 +217,13 @@ class Rounding(Choice):
         gaps = gaps.masked_fill(results != results.round(), math.inf)
         return gaps.masked_fill(~differing(chosen, self.chosen), 0), scores.abs()
 
-    def on_a_plateau(self, chosen: Tensor) -> Tensor | bool:
-        """Any other exact score may be a last place away in the candidate."""
-        return self.given == 0
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
+        """In fp32, the candidate's division may miss any other exact score by a last place where golden never does."""
+        return _is_exact(self.given) if eps > torch.finfo(torch.float32).eps else self.given == 0
+
+    def as_golden(self, chosen: Tensor, eps: float) -> Tensor:
+        """Past the whole numbers that eager's dtype can hold, its result has been rounded like any other."""
+        return torch.where(chosen.abs() < 2 / eps, chosen, self.chosen) if chosen.is_floating_point() else chosen
 
 
 class Search(Rounding):

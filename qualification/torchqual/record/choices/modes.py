@@ -204,7 +204,7 @@ class GoldenChoices(_Watching):
             self.tally.add_unmatched(made, self.call)
             return None
         self.tally.add(made, choice, self.call)
-        return made.chosen.to(choice.chosen.device)
+        return choice.as_golden(made.chosen.to(choice.chosen.device), made.eps)
 
     def finish(self) -> None:
         for waiting in self.made.waiting.values():

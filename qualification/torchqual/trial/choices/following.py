@@ -36,7 +36,7 @@ class Lead:
     from_kernels: bool = False
     """Whether the candidate's kernels were read."""
     free: bool = False
-    """Whether golden makes the target's choices itself, so that its own flips count as noise."""
+    """Whether golden makes those of the target's choices itself that were not seen, so that flips count as noise."""
     keep_choices: bool = False
     step_by_step: bool = False
     """Whether each step starts from the candidate's own arguments, so that no error adds up."""

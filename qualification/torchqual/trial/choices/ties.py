@@ -14,6 +14,8 @@ from torchqual.record.reference import Reference
 from torchqual.report.measured import Ties, TieSite
 from torchqual.trial.choices.following import Followed, Lead, as_declared
 
+Settle = Callable[[Judgement, Sides], Judgement]
+"""Takes further samples of the noise where they could help."""
 MOST_SITES = 50
 MOST_DRIFT = 4
 """Times its limit."""
@@ -38,9 +40,9 @@ def judge_following(
     sides: Sides,
     lead: Lead,
     follow: Callable[[Lead], Followed],
-    settled: Callable[[Judgement], Judgement],
+    settled: Settle,
 ) -> Judgement:
-    """`first` was against eager's own choices. `settled` takes further samples of the noise where they could help."""
+    """`first` was against eager's own choices."""
 
     def judged(lead: Lead) -> Judgement | None:
         try:
@@ -51,12 +53,13 @@ def judge_following(
         if sides.reference.golden and not followed.reference.golden:
             first.add([Note(f"eager could not follow the candidate's choices: {followed.reference.why_no_golden}")])
             return None
-        judgement = judge(replace(sides, reference=as_declared(sides.reference, followed.reference)))
+        following = replace(sides, reference=as_declared(sides.reference, followed.reference), flips=lead.free)
+        judgement = judge(following)
         judgement.ties = ties_of(followed.reference, followed.unwatched)
-        return settled(judgement)
+        return settled(judgement, following)
 
     if (second := judged(lead)) is None:
-        return settled(first)
+        return settled(first, sides)
     assert second.reference
     if on_any_rank(drifted := _only_later_steps_drifted(second, sides)):
         alone = judged(replace(lead, step_by_step=True))
@@ -74,7 +77,7 @@ def judge_following(
     if not on_any_rank(second.failures and unseen):
         return second
     # Its flips cannot be told from faults, so they are allowed as far as golden's own go.
-    free = judged(replace(lead, sites=frozenset(), free=True))
+    free = judged(replace(lead, free=True))
     if free is None or free.failures:
         return second
     where = listed(dict.fromkeys(map(str, unseen)), 1)
@@ -83,7 +86,7 @@ def judge_following(
     return free
 
 
-def judge_unwatched(found: Judgement, sides: Sides, settled: Callable[[Judgement, Sides], Judgement]) -> Judgement:
+def judge_unwatched(found: Judgement, sides: Sides, settled: Settle) -> Judgement:
     """Golden makes every choice of eager's that is watched. If its integers still differ, some other operator chose."""
     outputs = [each.output for each in found.measured if each.check is CheckId.ERROR]
     paths = [each.path for each in outputs for limit in each.limits if limit.basis is Basis.EXACT and not limit.held]
