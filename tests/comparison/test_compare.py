@@ -276,6 +276,20 @@ def test_counting_in_a_window_gives_the_figures_of_counting_every_bin(monkeypatc
     assert found[0].outputs == found[1].outputs
 
 
+def test_noise_that_flips_take_over_the_ceiling_gives_the_room_of_the_ceiling_and_no_more():
+    torch.manual_seed(0)
+    golden = torch.randn(100, 200)
+
+    def off_by(share):
+        return (golden + share * torch.randn_like(golden)).bfloat16()
+
+    def passes(candidate, eager, flips=True):
+        return compare(off_by(candidate), off_by(eager), golden=golden, flips=flips).passed
+
+    assert [passes(0.12, 0.09), passes(0.12, 0.12), passes(0.12, 0.3)] == [True] * 3
+    assert [passes(0.25, 0.3), passes(0.01, 0.7), passes(0.12, 0.12, flips=False)] == [False] * 3
+
+
 def test_a_noisy_gradient_may_have_the_tail_of_its_own_noise():
     torch.manual_seed(0)
     golden = torch.randn(20_000)

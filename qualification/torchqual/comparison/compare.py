@@ -53,7 +53,7 @@ def compare(
     scale: the size of the terms behind outputs that may cancel to almost nothing, such as gradients.
     device: where to compute; by default where the candidate is.
     resampled: whether a miss is judged again with `draws`, so that small outputs need no floor against luck.
-    flips: whether integers may differ about as often as golden's do.
+    flips: whether golden made choices of its own. Integers may then differ about as often as its own do.
     """
     if not isinstance(bounds, Bounds | None):
         raise TypeError(f"bounds must be a Bounds, such as Bounds(mean=0.002), not {bounds!r}")
@@ -196,6 +196,10 @@ class _Judge:
             limits = (
                 [] if self.bounds.limits else defaults + channels.direct_limits(measured, precision, expected.dtype)
             )
+            if self.flips and not all(limit.held for limit in limits):
+                capped = _at_the_ceiling(measured, precision, expected.dtype, self.scale)
+                limits, ruled = (capped, True) if capped and all(each.held for each in capped) else (limits, False)
+        if not ruled:
             by = "the declared bounds" if self.bounds.limits else f"the default limits for {precision.name}"
             self.notes.append(f"{path}: {_why_direct(measured, golden)}, so it is judged against eager, by {by}")
         limits += rule.bounds_limits(measured, self.bounds)
@@ -237,6 +241,16 @@ class _Judge:
             self.notes.append(
                 f"{path}: is {'constant' if value else 'all zero'} in eager, so it can hardly show a fault"
             )
+
+
+def _at_the_ceiling(measured: Measurement, precision: Precision, dtype: torch.dtype, scale: float) -> list[Limit]:
+    """The rule for noise that flips have taken over the ceiling, with no more room than noise just under it gives."""
+    if not measured.noise or not 0 < measured.noise.rms <= rule.GROSS * measured.size.rms:
+        return []
+    share = precision.ceiling * measured.size.rms / measured.noise.rms
+    limits = rule.rule_limits(measured, [measured.noise], precision, dtype, scale)
+    limits += channels.rule_limits([measured], precision, dtype, resampled=False)
+    return [replace(limit, allowed=share * limit.allowed) for limit in limits]
 
 
 def _share_of_flips(golden: Any, expected: Tensor, device: torch.device) -> float:

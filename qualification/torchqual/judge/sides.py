@@ -84,7 +84,8 @@ class Sides:
             scale=scale,
             device=self.device,
             resampled=self.resampled and check is CheckId.ERROR,
-            flips=self.flips and check is CheckId.ERROR,
+            # Golden cannot follow the choices inside a derivative, such as ReLU's.
+            flips=check is CheckId.GRADIENTS or (self.flips and check is CheckId.ERROR),
         )
         self.measured += [Measurement(check, ours.number, ours.repeat, output) for output in comparison.outputs]
         return comparison
