@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from choosing import precise, scored
+from choosing import Scored, precise, scored
 from torch import distributions
-from trials import caveats, judged, kinds
+from trials import caveats, declare, judged, kinds
 
 from torchqual import inductor
 from torchqual.record.choices.operators import parameter_of
@@ -57,6 +57,21 @@ def test_one_sample_that_its_parameters_do_not_give_fails():
 
     found = judged(SAMPLER, one_flipped)
     assert [(each.kind, each.path) for each in found.findings] == [("values", "output['spikes']")]
+
+
+def test_a_wrong_temperature_fails_though_the_few_samples_are_the_same():
+    def model():
+        return Scored(lambda y: torch.multinomial(y.softmax(-1), 1))
+
+    def cooler(model, example):
+        model.scores[3].weight.data *= 1.001
+        return inductor()(model, example)
+
+    declared = declare(model, lambda: [torch.randn(1, 32)])
+    right = judged(declared, inductor())
+    assert (right.findings, caveats(right)) == ([], set())
+    assert kinds(judged(declared, cooler)) == {("error", "choice")}
+    assert caveats(judged(declared, inductor(backend="eager"))) == {"choices_unseen"}
 
 
 def test_a_runtime_that_hides_its_probabilities_gets_a_caveat():

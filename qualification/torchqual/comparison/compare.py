@@ -290,7 +290,9 @@ def _why_direct(measured: Measurement, golden: Any) -> str:
 def _explain(broken: list[Limit], output: OutputComparison) -> str:
     worst, others = broken[0], [limit.statistic for limit in broken[1:]]
     where = worst.where or str(list(output.worst))
-    text = f"{worst.statistic} {worst.measured:.3g} {BASES[worst.basis]}, allowed {worst.allowed:.3g}" + (
-        "" if not output.shape else f", {'first' if worst.basis == Basis.EXACT else 'worst'} at {where}"
+    is_share = worst.basis == Basis.EXACT
+    found, allowed = (f"{100 * each:.3g}%" if is_share else f"{each:.3g}" for each in (worst.measured, worst.allowed))
+    text = f"{worst.statistic} {found} {BASES[worst.basis]}, allowed {allowed}" + (
+        "" if not output.shape else f", {'first' if is_share else 'worst'} at {where}"
     )
     return text + (f" (also over: {', '.join(dict.fromkeys(others))})" if others else "")

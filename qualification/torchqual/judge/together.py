@@ -63,6 +63,8 @@ def _explained(
     if finding.repeat:
         keeps_state = reference.has_reset and not reference.drifts
         return replace(finding, cause=Cause.RESET if keeps_state else Cause.STEADY_STATE)
+    if finding.kind is Kind.CHOICE or (finding.numeric and (1, Kind.CHOICE) in wrong):
+        return finding  # it is put on the call with the worst choice, which says nothing about the others
     first, call = reference.eager.calls[0], reference.eager.calls[finding.call - 1]
     earlier = reference.eager.calls[: finding.call - 1]
     stateful = reference.stateful or reference.has_reset or any(each.state or each.updates for each in earlier)

@@ -19,7 +19,7 @@ from torchqual.record.reference import Identity, Reference
 from torchqual.report.measured import Start
 from torchqual.trial.candidate import Candidate
 from torchqual.trial.choices.reading import lead_of
-from torchqual.trial.choices.ties import judge_following, judge_unwatched, may_be_ties, ties_of
+from torchqual.trial.choices.ties import judge_following, judge_unwatched, must_follow, ties_of
 from torchqual.trial.eager import NOISE_DRAWS, Eager, LocalEager
 from torchqual.trial.stages import Blame, Progress, Stage, silent
 from torchqual.trial.timing import CacheUse
@@ -139,7 +139,7 @@ class Setup:
 
         first = judge(sides)
         first.ties = ties_of(sides.reference)
-        if on_any_rank(may_be_ties(first, sides, self.subject.stepwise)):
+        if on_any_rank(must_follow(first, sides, self.subject.stepwise)):
             self.progress(Stage("reading the candidate's choices", Blame.VARIANT_IF_FATAL))
             lead = lead_of(candidate, recording, calls, sides.reference)
             self.progress(Stage("following the candidate's choices"))

@@ -5,13 +5,13 @@ A wrong match costs only a pass: whatever is taken must still prove to be a tie 
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from torchqual.record.bits import sample_of
-from torchqual.record.choices.kinds import SCORES, Choice, Fit, Suppression, differing, widened
+from torchqual.record.choices.kinds import SCORES, Choice, Fit, Parameters, Suppression, differing, widened
 from torchqual.record.choices.trace import Hint
 
 FINGERPRINT = 256
@@ -35,8 +35,11 @@ class Hints:
         self.coarse = coarse
         self.scored: dict[tuple[int, ...], list[Hint]] = defaultdict(list)
         self.bare: dict[int, list[Tensor]] = defaultdict(list)
+        self.drawn_from: dict[int, list[Tensor]] = defaultdict(list)
         for hint in hints:
-            if hint.scores is None:
+            if hint.drawn_from:
+                self.drawn_from[hint.chosen.numel()].append(hint.chosen)
+            elif hint.scores is None:
                 self.bare[hint.chosen.numel()].append(hint.chosen)
             else:
                 self.scored[hint.shape].append(hint)
@@ -51,10 +54,13 @@ class Hints:
         sizes = widened(sample_of(choice.scores()[SCORES].sizes)).abs()
         typical = float(sizes.masked_fill(~(sizes < MASKED**2), 0).square().mean().sqrt())
 
+        def tolerance(size: Tensor) -> Tensor:
+            return self.coarse * (typical + size.nan_to_num(0, 0, 0))
+
         def fit(hint: Tensor) -> Fit | None:
             if not choice.accepts(hint := hint.to(choice.chosen.device)):
                 return None
-            found = choice.fit(hint, lambda size: self.coarse * (typical + size.nan_to_num(0, 0, 0)))
+            found = choice.fit(hint, tolerance)
             return found if found.kept >= LEAST_KEPT else None
 
         base = None
@@ -63,7 +69,10 @@ class Hints:
                 if hint.exact:
                     return base.chosen
                 break
-        fits = [found for each in itertools.islice(self._bare_for(choice), MOST_TRIED) if (found := fit(each))]
+        fits = [found for each in itertools.islice(_shaped_for(choice, self.bare), MOST_TRIED) if (found := fit(each))]
+        if isinstance(choice, Parameters):
+            whole = [each.to(choice.chosen) for each in _shaped_for(choice, self.drawn_from)]
+            fits = [choice.fit(each, tolerance)._replace(chosen=each) for each in whole] + fits
         if base is None:
             return min(fits, key=lambda each: each.regret).chosen if fits else None
         # What was worked out can miss a flip that the candidate's real tensor shows.
@@ -83,16 +92,17 @@ class Hints:
         near = distances <= min(self.coarse * typical, 2 * float(distances.min()))
         return [self.scored[shape][index] for index in distances.argsort(stable=True).tolist() if near[index]]
 
-    def _bare_for(self, choice: Choice) -> Iterator[Tensor]:
-        """A result may have been reshaped or had its axes swapped on its way out."""
-        shape = choice.chosen.shape
-        if isinstance(choice, Suppression):
-            yield from (each for alike in self.bare.values() for each in alike if choice.accepts(each))
-            return
-        for hint in self.bare.get(shape.numel(), ()):
-            yield hint.reshape(shape)
-            bare, wanted = hint.squeeze(), [size for size in shape if size != 1]
-            orders = itertools.permutations(range(bare.ndim)) if bare.ndim <= MOST_AXES else iter(())
-            for order in itertools.islice(orders, 1, None):
-                if [bare.shape[axis] for axis in order] == wanted:
-                    yield bare.permute(order).reshape(shape)
+
+def _shaped_for(choice: Choice, by_size: Mapping[int, list[Tensor]]) -> Iterator[Tensor]:
+    """A result may have been reshaped or had its axes swapped on its way out."""
+    shape = choice.chosen.shape
+    if isinstance(choice, Suppression):
+        yield from (each for alike in by_size.values() for each in alike if choice.accepts(each))
+        return
+    for hint in by_size.get(shape.numel(), ()):
+        yield hint.reshape(shape)
+        bare, wanted = hint.squeeze(), [size for size in shape if size != 1]
+        orders = itertools.permutations(range(bare.ndim)) if bare.ndim <= MOST_AXES else iter(())
+        for order in itertools.islice(orders, 1, None):
+            if [bare.shape[axis] for axis in order] == wanted:
+                yield bare.permute(order).reshape(shape)

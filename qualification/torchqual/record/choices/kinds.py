@@ -12,6 +12,8 @@ from torch import Tensor
 SCORES, OVERLAPS = "scores", "overlaps"
 MOST_BOXES = 1024
 """Of those whose overlaps are sampled for their noise."""
+FLOOR_OF_PARAMETERS = 16
+"""Last places of fp32. Each parameter is judged, tie or not, so it gets the rule's floor for an output."""
 
 
 class Scores(NamedTuple):
@@ -272,7 +274,8 @@ class Parameters(Choice):
     chosen: Tensor
 
     def __post_init__(self) -> None:
-        self.shape, self.eps = tuple(self.chosen.shape), torch.finfo(self.chosen.dtype).eps
+        floor = FLOOR_OF_PARAMETERS if self.chosen.itemsize > 2 else 1
+        self.shape, self.eps = tuple(self.chosen.shape), floor * torch.finfo(self.chosen.dtype).eps
 
     def scores(self) -> dict[str, Scores]:
         return {SCORES: Scores(self.chosen, self.chosen)}

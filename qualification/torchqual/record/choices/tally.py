@@ -41,7 +41,7 @@ class SiteResult:
     flipped: int
     shares: list[int]
     in_doubt: bool
-    """Whether rounding reaches its scores, or it may break exact ties either way."""
+    """Whether rounding reaches its scores, it may break exact ties either way, or it draws."""
     in_target: bool
     led: bool
     wrong: Wrong | None
@@ -121,7 +121,7 @@ class Tally:
         flipped = int(differing(own, golden.chosen).sum()) if own.shape == golden.chosen.shape else 1
         site.golden_flipped += flipped
         site.in_doubt |= golden.free_ties or flipped > 0 or any(each.largest.any() for each in site.noise.values())
-        site.in_doubt |= not made.scores
+        site.in_doubt |= not made.scores or made.key[0].of_parameters
         if made.own is not None:
             count, found = golden.flips(chosen, own)
             site.flipped += count

@@ -63,3 +63,5 @@ class Hint(NamedTuple):
     """Of all those scores."""
     exact: bool = True
     """False where no kernel stores it, so that it was worked out from what the kernel read."""
+    drawn_from: bool = False
+    """Whether a random operator certainly read it, so that it counts however far off it is."""

@@ -41,10 +41,11 @@ def lead_of(candidate: Candidate, recording: Recording, calls: list[Arguments], 
     hints = {place: list(_in_results(call)) for place, call in records.items()}
     # Where eager could not repeat a call, as with a full cache, compiled code might end the process.
     readable = bool(candidate.inspector.graphs) and not reference.eager.error
+    repeatable = reference.has_reset or not reference.stateful
     if on_any_rank(readable and any(each.in_doubt and each.in_target for each in reference.sites)):
         graphs = [each for each in candidate.inspector.graphs.values() if each.first_call]
         runs = [each.runs for each in graphs]
-        draws = any(site.of_parameters for site in sites)
+        draws = repeatable and any(site.of_parameters for site in sites)
         read = _read_kernels(candidate, calls, plan, draws=draws)
         is_declared = reference.eager.operators is not None
         if (
@@ -57,7 +58,7 @@ def lead_of(candidate: Candidate, recording: Recording, calls: list[Arguments], 
         hints = {place: found + read.get(place, []) for place, found in hints.items()}
     eager = reference.eager.calls
     steps = {place: call.steps for place, call in records.items() if has_steps(call, eager[call.number - 1])}
-    from_kernels = readable and not candidate.inspector.unmapped and (reference.has_reset or not reference.stateful)
+    from_kernels = readable and repeatable and not candidate.inspector.unmapped
     return Lead(plan, hints, steps, sites, COARSE * reference.precision.ceiling, from_kernels)
 
 
@@ -109,7 +110,7 @@ class _ChoiceRun(GraphRun):
     """One run of one graph. Its hints are added to `hints`."""
 
     def __init__(self, pieces: Pieces, hints: list[Hint], *, draws: bool) -> None:
-        """`draws` says whether the target draws from parameters that rounding reaches."""
+        """`draws` says whether to look for the parameters of draws too."""
         super().__init__(pieces, Coverage(), lambda _: True, is_tuned=False)
         self.hints, self.draws = hints, draws
         self.drawn_from = _drawn_from(pieces) if draws else set()
@@ -121,18 +122,18 @@ class _ChoiceRun(GraphRun):
                 if isinstance(each, Tensor) and _is_whole(each.dtype) and has_storage(each):
                     self.hints += [Hint(host_copy(each))] if each.numel() <= MOST_ELEMENTS else []
         if self.draws:
-            self.hints += map(Hint, self._parameters(stop, variables))
+            self.hints += self._parameters(stop, variables)
         super().see(stop, variables)
 
-    def _parameters(self, stop: int, variables: Mapping[str, object]) -> Iterator[Tensor]:
+    def _parameters(self, stop: int, variables: Mapping[str, object]) -> Iterator[Hint]:
         """What this graph draws from, and its results, from which eager code may draw."""
         is_last = stop == len(self.graph.stops) - 1
         for sighting in self.graph.stops[stop].sightings:
             value = variables.get(sighting.variable)
             if not (isinstance(value, Tensor) and value.is_floating_point() and has_storage(value)):
                 continue
-            if sighting.step in self.drawn_from or (is_last and value.numel() <= MOST_ELEMENTS):
-                yield host_copy(value)
+            if (drawn_from := sighting.step in self.drawn_from) or (is_last and value.numel() <= MOST_ELEMENTS):
+                yield Hint(host_copy(value), drawn_from=drawn_from)
 
     def _judge(self, stop: int, piece: Piece, actual: object) -> None:
         steps = [step for step in piece.steps if self._may_choose(step)]

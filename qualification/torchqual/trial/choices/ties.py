@@ -22,7 +22,8 @@ MOST_DRIFT = 4
 UNWATCHED = "the pipeline, outside torch"
 
 
-def may_be_ties(first: Judgement, sides: Sides, stepwise: bool) -> bool:
+def must_follow(first: Judgement, sides: Sides, stepwise: bool) -> bool:
+    """Where a mismatch may be a tie, and where the target draws: a few equal samples say little about their source."""
     reference = sides.reference
     if sides.candidate.error or reference.unrepeatable:
         return False
@@ -30,8 +31,8 @@ def may_be_ties(first: Judgement, sides: Sides, stepwise: bool) -> bool:
         each.numeric or each.kind in (Kind.SHAPE, Kind.STRUCTURE, Kind.MUTATION, Kind.NON_FINITE)
         for each in first.findings
     )
-    if any(each.kind is Kind.RANDOM for each in first.findings):
-        in_doubt |= any(each.in_doubt and each.site.of_parameters for each in reference.sites)
+    if any(each.site.of_parameters for each in reference.sites):
+        in_doubt |= sides.counts is None
     return in_doubt and (stepwise or any(site.in_doubt for site in reference.sites))
 
 
@@ -75,6 +76,9 @@ def judge_following(
     if lead.from_kernels:  # which show every choice, but not what eager code between them draws from
         unseen = [site for site in unseen if site.of_parameters]
     if not on_any_rank(second.failures and unseen):
+        if hidden := [site for site in unseen if site.of_parameters and sides.counts is None]:
+            text = f"this runtime does not show what {listed(map(str, hidden), 1)} draws from"
+            second.add([Caveat(CaveatKind.CHOICES_UNSEEN, f"{text}, so only its samples were compared")])
         return second
     # Its flips cannot be told from faults, so they are allowed as far as golden's own go.
     free = judged(replace(lead, free=True))
