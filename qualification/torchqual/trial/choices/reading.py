@@ -1,11 +1,14 @@
 """What a candidate shows of its choices: its results, and the buffers of its kernels."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from torchqual._compat.kernels.maps import Step
@@ -15,7 +18,7 @@ from torchqual.declare.target import Arguments
 from torchqual.judge.sides import has_steps
 from torchqual.record.choices.hints import fingerprint
 from torchqual.record.choices.kinds import Choice
-from torchqual.record.choices.operators import CASTS, CHOOSING, JUMPING_DRAWS, choice_of
+from torchqual.record.choices.operators import CASTS, CHOOSING, JUMPING_DRAWS, THRESHOLDS, choice_of
 from torchqual.record.choices.trace import Hint
 from torchqual.record.kernels.evaluate import Evaluation
 from torchqual.record.kernels.operators import Role, dtype_of, function_of, name_of, role_of
@@ -114,7 +117,8 @@ class _ChoiceRun(GraphRun):
         super().__init__(pieces, Coverage(), lambda _: True, is_tuned=False)
         self.hints, self.draws = hints, draws
         self.drawn_from = _drawn_from(pieces) if draws else set()
-        self.places: dict[str, int] = {}
+        self.places: dict[str, tuple[int, tuple[bool, ...]]] = {}
+        """By step, where its hint is, and how sure."""
 
     def see(self, stop: int, variables: Mapping[str, object]) -> None:
         if stop in (0, len(self.graph.stops) - 1):  # an operator between two graphs runs eagerly, out of sight
@@ -148,7 +152,7 @@ class _ChoiceRun(GraphRun):
         if _is_whole(actual.dtype):
             self.hints.append(Hint(host_copy(actual)))
         with suppress(Exception):  # a graph may hold any operator, and a choice that is not read excuses nothing
-            self._work_out(piece, steps, Evaluation(piece, given), actual)
+            self._work_out(piece, steps, given, actual)
 
     def _may_choose(self, step: Step) -> bool:
         if not step.operator.startswith("torch.ops.") or name_of(step) not in CHOOSING:
@@ -159,37 +163,60 @@ class _ChoiceRun(GraphRun):
             dtype and dtype.is_floating_point for dtype in (dtype_of(self.pieces.steps[each]) for each in step.reads)
         )
 
-    def _work_out(self, piece: Piece, steps: list[Step], evaluation: Evaluation, actual: Tensor) -> None:
-        """A kernel may round as the graph does or keep fp32, so the choice is taken from the run that is nearer."""
-        runs: list[dict[str, Choice | None]] = []
+    def _work_out(self, piece: Piece, steps: list[Step], given: Mapping[str, Any], actual: Tensor) -> None:
+        """A kernel may round as the graph does or keep fp32, so the choice is taken from the run that is nearest."""
+        names, runs, errors = {step.name for step in steps}, [], []
+        for run, choices in self._runs(piece, given, names):
+            errors.append((run.reshape(actual.shape).to(actual.dtype).double() - actual.double()).abs().nan_to_num(0))
+            runs.append(choices)
+        order = sorted(range(len(runs)), key=lambda index: float(errors[index].sum()))
+        are_told_apart = bool(errors[order[0]].sum() < errors[order[-1]].sum())
+        last = self.pieces.steps[piece.sighting.step]
+        for step in steps:
+            found = [choice for index in order if (choice := runs[index].get(step.name))]
+            if len(found) < len(runs):
+                continue
+            exact = last is step or (name_of(last) == "getitem" and last.arguments == f"{step.name}, 1")
+            chosen = actual if exact else found[0].chosen
+            if not exact and chosen.shape == actual.shape:
+                nearest = torch.stack([errors[index] for index in order]).argmin(0, keepdim=True)
+                chosen = torch.stack([each.chosen for each in found]).gather(0, nearest)[0]
+            surety = exact, are_told_apart, found[0].chosen.shape == actual.shape
+            self._add(step, Hint(host_copy(chosen), fingerprint(found[0]), found[0].shape, exact), surety)
+
+    def _runs(
+        self, piece: Piece, given: Mapping[str, Any], names: set[str]
+    ) -> Iterator[tuple[Tensor, dict[str, Choice | None]]]:
+        """Each way in which the kernel may have rounded, with the choices of the named steps."""
+        choices: dict[str, Choice | None] = {}
 
         def heard(step: Step, args: Any, kwargs: Any, result: Any) -> None:
-            if step in steps:
-                runs[-1][step.name] = choice_of(function_of(step.operator), args, kwargs, result)
+            if step.name in names:
+                choices[step.name] = choice_of(function_of(step.operator), args, kwargs, result)
 
-        errors = []
+        evaluation = Evaluation(piece, given)
         evaluation.heard = heard
-        for run in (evaluation.written, evaluation.wide):
-            runs.append({})
-            errors.append((run().reshape(actual.shape).to(actual.dtype).double() - actual.double()).abs().nan_to_num(0))
-        for step in steps:
-            written, wide = (run.get(step.name) for run in runs)
-            if written is None or wide is None:
-                continue
-            last = self.pieces.steps[piece.sighting.step]
-            exact = last is step or (name_of(last) == "getitem" and last.arguments == f"{step.name}, 1")
-            if exact:
-                chosen = actual
-            elif written.chosen.shape == actual.shape:
-                chosen = torch.where(errors[0] < errors[1], written.chosen, wide.chosen)
-            else:
-                chosen = written.chosen if errors[0].sum() < errors[1].sum() else wide.chosen
-            self._add(step, Hint(host_copy(chosen), fingerprint(wide), wide.shape, exact))
+        written = evaluation.written(), dict(choices)
+        yield evaluation.wide(), dict(choices)
+        yield written
+        if (steps := [self._with_rounded_number(step) for step in piece.steps]) != piece.steps:
+            evaluation.piece = replace(piece, steps=steps)
+            yield evaluation.wide(), dict(choices)
 
-    def _add(self, step: Step, hint: Hint) -> None:
-        """A step may be a part of several pieces."""
+    def _with_rounded_number(self, step: Step) -> Step:
+        """A kernel compares a score that it has kept in fp32 with the threshold as 16 bits hold it."""
+        if name_of(step) not in THRESHOLDS or len(step.reads) != 1:
+            return step
+        dtype, number = dtype_of(self.pieces.steps[step.reads[0]]), step.arguments.removeprefix(f"{step.reads[0]}, ")
+        if dtype not in (torch.bfloat16, torch.float16) or not re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", number):
+            return step
+        rounded = float(torch.tensor(float(number), dtype=dtype))
+        return step if rounded == float(number) else structs.replace(step, arguments=f"{step.reads[0]}, {rounded}")
+
+    def _add(self, step: Step, hint: Hint, surety: tuple[bool, ...]) -> None:
+        """A step may be a part of several pieces, of which a maximum, say, shows nothing of it."""
         if step.name not in self.places:
-            self.places[step.name] = len(self.hints)
+            self.places[step.name] = len(self.hints), surety
             self.hints.append(hint)
-        elif hint.exact:
-            self.hints[self.places[step.name]] = hint
+        elif surety > (known := self.places[step.name])[1]:
+            self.places[step.name], self.hints[known[0]] = (known[0], surety), hint
