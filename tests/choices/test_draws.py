@@ -7,7 +7,10 @@ from torch import distributions
 from trials import caveats, declare, judged, kinds
 
 from torchqual import inductor
+from torchqual.record.choices.hints import Hints, fingerprint
+from torchqual.record.choices.kinds import Parameters, Threshold
 from torchqual.record.choices.operators import parameter_of
+from torchqual.record.choices.trace import Hint
 
 aten = torch.ops.aten
 
@@ -81,6 +84,15 @@ def test_a_wrong_temperature_fails_though_the_few_samples_are_the_same():
     assert (right.findings, caveats(right)) == ([], set())
     assert kinds(judged(declared, cooler)) == {("error", "choice")}
     assert caveats(judged(declared, inductor(backend="eager"))) == {"choices_unseen"}
+
+
+def test_the_mask_of_a_filtered_distribution_is_not_taken_for_its_probabilities():
+    shares = (4 * torch.randn(64, 300)).softmax(-1)
+    mask = Threshold(shares, 0.01, shares > 0.01)
+    own, candidates = Parameters(shares * mask.chosen), 1.001 * shares * mask.chosen
+    hints = [Hint(mask.chosen, fingerprint(own), mask.shape)]
+    assert Hints(hints, 0.4).chosen_for(own) is None
+    assert Hints([*hints, Hint(candidates, drawn_from=True)], 0.4).chosen_for(own).equal(candidates)
 
 
 def test_a_runtime_that_hides_its_probabilities_gets_a_caveat():

@@ -280,6 +280,10 @@ class Parameters(Choice):
     def scores(self) -> dict[str, Scores]:
         return {SCORES: Scores(self.chosen, self.chosen)}
 
+    def accepts(self, chosen: Tensor) -> bool:
+        """Not a mask, whose zeros would fit most of a filtered distribution."""
+        return chosen.is_floating_point() and chosen.shape == self.chosen.shape
+
     def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         own = widened(self.chosen)
         return _distance(chosen.to(own.dtype), own), own.abs()
