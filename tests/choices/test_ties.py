@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from choosing import boxes_of, experts, nms, precise, scored
-from trials import caveats, declare, judged, kinds, planted, trial
+from trials import caveats, declare, judged, kinds, planted, traced, trial
 
 from torchqual import Sweep, aoti, inductor
 from torchqual.judge import Judgement
@@ -228,6 +228,18 @@ def test_routed_gradients_are_judged_with_the_same_routes():
     right = judged(experts(gradients=True), inductor())
     assert (right.findings, caveats(right)) == ([], set())
     assert right.ties.admitted
+
+
+def test_a_gradient_that_is_nearer_to_golden_than_eagers_flips_leave_it_passes():
+    def hinge(x, margin=1.0):
+        return (margin - (x + 0.3) * 3.3).relu()
+
+    def widened(**changes):
+        return lambda model, example: traced(lambda x: hinge(x.float(), **changes).to(x))
+
+    declared = declare(lambda: hinge, lambda: [(0.07 * torch.randn(64, 64)).bfloat16()], gradients=True)
+    assert not judged(declared, widened()).findings
+    assert ("gradients", "gradient") in kinds(judged(declared, widened(margin=1.03)))
 
 
 def test_a_runtime_that_hides_its_routes_gets_a_caveat():

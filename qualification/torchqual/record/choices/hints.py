@@ -63,14 +63,14 @@ class Hints:
             found = choice.fit(hint, tolerance)
             return found if found.kept >= LEAST_KEPT else None
 
-        base, read = None, isinstance(choice, Parameters) and choice.chosen.numel() in self.drawn_from
-        for hint in [] if read else self._with_scores_like(own, choice.shape, typical):
+        base, is_drawn_from = None, isinstance(choice, Parameters) and choice.chosen.numel() in self.drawn_from
+        for hint in [] if is_drawn_from else self._with_scores_like(own, choice.shape, typical):
             if base := fit(hint.chosen):
                 if hint.exact:
                     return base.chosen
                 break
         fits = [found for each in itertools.islice(_shaped_for(choice, self.bare), MOST_TRIED) if (found := fit(each))]
-        if read:
+        if is_drawn_from:
             whole = [each.to(choice.chosen) for each in _shaped_for(choice, self.drawn_from)]
             fits = [choice.fit(each, tolerance)._replace(chosen=each) for each in whole] + fits
         if base is None:
