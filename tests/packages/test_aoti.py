@@ -144,7 +144,8 @@ def test_a_deep_copy_has_weights_of_its_own_and_still_pickles_small(shipped):
     assert len(pickle.dumps(twin)) < 5000
 
 
-def test_another_process_loads_a_pickle_without_a_compiler_and_a_kill_leaves_no_files(shipped):
+def test_another_process_loads_a_pickle_without_a_compiler_and_a_kill_leaves_no_files(shipped, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     script = """
 import os, pickle, sys, torch, torch._inductor.cpu_vec_isa
 started = []

@@ -87,4 +87,6 @@ def _extracted_folders() -> set[Path]:
     """Where torch's loader unpacked the libraries that this process has mapped."""
     files = {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
     libraries = [Path(file) for file in files if "/data/aotinductor/" in file and file.endswith(".so")]
-    return {library.parents[4] for library in libraries if library.parents[4].parent == Path("/tmp")}
+    folders = {library.parents[4] for library in libraries}
+    # An older torch always unpacks into /tmp. A newer one follows TMPDIR, and names the folder.
+    return {folder for folder in folders if folder.parent == Path("/tmp") or folder.name.startswith("aotinductor_")}
