@@ -198,7 +198,8 @@ class _Judge:
             )
             if self.flips and not all(limit.held for limit in limits):
                 capped = _at_the_ceiling(measured, precision, expected.dtype, self.scale)
-                limits, ruled = (capped, True) if capped and all(each.held for each in capped) else (limits, False)
+                if capped and all(limit.held for limit in capped):
+                    limits, ruled = capped, True
         if not ruled:
             by = "the declared bounds" if self.bounds.limits else f"the default limits for {precision.name}"
             self.notes.append(f"{path}: {_why_direct(measured, golden)}, so it is judged against eager, by {by}")

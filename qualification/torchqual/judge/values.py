@@ -33,13 +33,13 @@ def _wrong_choices(sides: Sides) -> Iterator[Remark]:
     """The reference has made the candidate's choices, so the outputs do not show them."""
     for result in sides.reference.sites:
         if wrong := result.wrong:
-            text = f"{result.site} {_what_differs(result.site, wrong)}"
+            text = f"{result.site} {_how_it_chose(result.site, wrong)}"
             yield Finding(CheckId.ERROR, Kind.CHOICE, text, call=wrong.call, repeat=wrong.repeat, numeric=True)
         elif result.site.of_parameters and result.flipped:
             yield Note(f"for {result.site}, eager drew from the candidate's parameters, which differ only by rounding")
 
 
-def _what_differs(site: Site, wrong: Wrong) -> str:
+def _how_it_chose(site: Site, wrong: Wrong) -> str:
     if (limit := wrong.limit) is None:
         return "chose otherwise than eager, and golden never makes that choice"
     count, gap = wrong.places, limit.statistic

@@ -33,7 +33,8 @@ def watching_eager(side: Side, guides: Mapping[tuple[int, int], Guide] | None = 
 def following_eager(eager: Recording, tally: Tally) -> Watcher:
     @contextmanager
     def watcher(record: CallRecord, watch: Watch) -> Iterator[None]:
-        theirs = eager.find(*(call := (record.number, record.repeat)))
+        call = record.number, record.repeat
+        theirs = eager.find(*call)
         mode = GoldenChoices((theirs and theirs.trace) or Trace(), lambda: watch.in_target, tally, call)
         with mode:
             yield

@@ -131,7 +131,7 @@ class Setup:
         counts: Callable[[Finding], bool] | None = None,
         resample: bool = True,
     ) -> Judgement:
-        """Against eager, or where that fails, against an eager side that makes the candidate's choices."""
+        """Against eager, or where that fails or the target draws, against one that makes the candidate's choices."""
         sides, route = replace(self.sides(recording, reference), counts=counts), candidate.side.subject.route
 
         def settled(first: Judgement, sides: Sides) -> Judgement:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from torchqual.record.bits import sample_of
-from torchqual.record.choices.kinds import SCORES, Choice, Fit, Parameters, Suppression, differing, widened
+from torchqual.record.choices.kinds import SCORES, Choice, Fit, Parameters, differing, widened
+from torchqual.record.choices.suppression import Suppression
 from torchqual.record.choices.trace import Hint
 
 FINGERPRINT = 256

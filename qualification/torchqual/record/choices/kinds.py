@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-SCORES, OVERLAPS = "scores", "overlaps"
-MOST_BOXES = 1024
-"""Of those whose overlaps are sampled for their noise."""
+SCORES = "scores"
 FLOOR_OF_PARAMETERS = 16
 """Last places of fp32. Each parameter is judged, tie or not, so it gets the rule's floor for an output."""
 
@@ -78,9 +76,9 @@ class Choice(ABC):
         gaps, sizes = (each.reshape(-1)[places] for each in self.gaps(chosen))
         return len(places), {SCORES: Gaps(gaps, sizes, places)}
 
-    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | None:
         """Where the scores are exact, as ReLU's zeros are, so that a small gap says nothing. `eps` is eager's."""
-        return False
+        return None
 
     def fit(self, hint: Tensor, tolerance: Callable[[Tensor], Tensor]) -> Fit:
         gaps, sizes = self.gaps(hint)
@@ -137,13 +135,14 @@ class Ranking(Choice):
         gaps = _distance(theirs, ours).reshape(chosen.shape).masked_fill(chosen == self.chosen, 0)
         return gaps, torch.maximum(theirs.abs(), ours.abs()).reshape(chosen.shape)
 
-    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | None:
         if self.free_ties:
-            return False
-        indices, scores = self._with_axis(chosen), self._gathered(chosen)
+            return None
+        indices = self._with_axis(chosen)
         if indices.shape[self._axis] == 1:
             return self.gaps(chosen)[0] == 0
         # In a stable order one tie moves all the equal scores behind it, so only neighbours that are swapped count.
+        scores = self._gathered(chosen)
         falls = indices.diff(dim=self._axis, prepend=indices.narrow(self._axis, 0, 1)) < 0
         return (falls & (scores == scores.roll(1, self._axis))).reshape(chosen.shape)
 
@@ -188,7 +187,7 @@ class Threshold(Choice):
         gaps = torch.where(chosen == self.chosen, 0, values.abs().nan_to_num(math.inf, math.inf))
         return gaps.masked_fill((chosen != 0) & (chosen != 1), math.inf), sizes
 
-    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | None:
         operands = [each for each in (self.left, self.right) if isinstance(each, Tensor)]
         return (self.left == self.right) | (_is_exact(operands[0]) & _is_exact(operands[-1]))
 
@@ -219,7 +218,7 @@ class Rounding(Choice):
         gaps = gaps.masked_fill(results != results.round(), math.inf)
         return gaps.masked_fill(~differing(chosen, self.chosen), 0), scores.abs()
 
-    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | bool:
+    def on_a_plateau(self, chosen: Tensor, eps: float) -> Tensor | None:
         """In fp32, the candidate's division may miss any other exact score by a last place where golden never does."""
         return _is_exact(self.given) if eps > torch.finfo(torch.float32).eps else self.given == 0
 
@@ -287,65 +286,3 @@ class Parameters(Choice):
     def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         own = widened(self.chosen)
         return _distance(chosen.to(own.dtype), own), own.abs()
-
-
-@dataclass
-class Suppression(Choice):
-    """Non-maximum suppression: the boxes that no better one overlaps by more than a limit, the best first."""
-
-    boxes: Tensor
-    given: Tensor
-    limit: float
-    chosen: Tensor
-    free_ties = True
-
-    def __post_init__(self) -> None:
-        self.shape, self.eps = tuple(self.given.shape), torch.finfo(self.given.dtype).eps
-
-    def scores(self) -> dict[str, Scores]:
-        some = widened(self.boxes[:MOST_BOXES])
-        overlaps = _overlaps(some, some)
-        return {SCORES: Scores(self.given, self.given), OVERLAPS: Scores(overlaps, overlaps)}
-
-    def result(self, chosen: Tensor) -> Tensor:
-        return chosen.to(self.chosen, copy=True)
-
-    def accepts(self, chosen: Tensor) -> bool:
-        if chosen.ndim != 1 or chosen.dtype != self.chosen.dtype or not 0 < len(chosen) == len(chosen.unique()):
-            return False
-        return bool(chosen.min() >= 0 and chosen.max() < len(self.given))
-
-    def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """By box: in its scores, and in its overlaps."""
-        scores, boxes = widened(self.given), widened(self.boxes)
-        over = _overlaps(boxes, boxes[chosen]) - self.limit
-        # A dropped box needs a kept one that is better and overlaps it. The one that comes nearest to both counts.
-        worse, apart = (scores[:, None] - scores[chosen]).clamp_min(0), (-over).clamp_min(0)
-        nearest = (worse / scores.abs().max().clamp_min(1e-30) + apart).argmin(1, keepdim=True)
-        in_scores, in_overlaps = worse.gather(1, nearest)[:, 0], apart.gather(1, nearest)[:, 0]
-        in_scores[chosen] = scores[chosen] - scores[chosen].cummin(0)[0]
-        in_overlaps[chosen] = over[chosen].clamp_min(0).tril(-1).amax(1)
-        return in_scores, in_overlaps
-
-    def flips(self, chosen: Tensor, own: Tensor) -> tuple[int, dict[str, Gaps]]:
-        shared = [each[torch.isin(each, other)] for each, other in ((chosen, own), (own, chosen))]
-        count = len(chosen) + len(own) - 2 * len(shared[0]) + int((shared[0] != shared[1]).sum())
-        sizes = widened(self.given).abs(), torch.full_like(widened(self.given), self.limit)
-        found = {}
-        for family, gaps, size in zip((SCORES, OVERLAPS), self.gaps(chosen), sizes, strict=True):
-            places = gaps.nonzero()[:, 0]
-            found[family] = Gaps(gaps[places], size[places], places)
-        return count, found
-
-    def fit(self, hint: Tensor, tolerance: Callable[[Tensor], Tensor]) -> Fit:
-        in_scores, in_overlaps = self.gaps(hint)
-        near = (in_scores <= tolerance(widened(self.given).abs())) & (in_overlaps <= self.limit / 2)
-        return Fit(hint, float(near.all()), float((in_scores + in_overlaps).mean()))
-
-
-def _overlaps(boxes: Tensor, others: Tensor) -> Tensor:
-    """Intersection over union, of corners."""
-    sides = torch.minimum(boxes[:, None, 2:], others[:, 2:]) - torch.maximum(boxes[:, None, :2], others[:, :2])
-    shared = sides.clamp_min(0).prod(-1)
-    areas = [(each[:, 2:] - each[:, :2]).prod(-1) for each in (boxes, others)]
-    return (shared / (areas[0][:, None] + areas[1] - shared)).nan_to_num(0)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchqual._compat.tensors import named_arguments, operator_name
 from torchqual._util.tree import has_storage
-from torchqual.record.choices.kinds import Choice, Draw, Interval, Ranking, Rounding, Search, Suppression, Threshold
+from torchqual.record.choices.kinds import Choice, Draw, Interval, Ranking, Rounding, Search, Threshold
+from torchqual.record.choices.suppression import Suppression
 
 RANKINGS = frozenset(("argmax", "argmin", "max", "min", "median", "kthvalue", "topk", "sort"))
 THRESHOLDS = frozenset(("gt", "ge", "lt", "le", "eq", "ne"))

@@ -125,7 +125,7 @@ class Tally:
         if made.own is not None:
             count, found = golden.flips(chosen, own)
             site.flipped += count
-            if (flat := golden.on_a_plateau(chosen, made.eps)) is not False:
+            if (flat := golden.on_a_plateau(chosen, made.eps)) is not None:
                 against_both = differing(chosen, own) & differing(chosen, golden.chosen)
                 site.flat += Counter({call: int((flat & against_both).sum())})
             for family, gaps in found.items():

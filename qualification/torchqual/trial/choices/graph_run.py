@@ -99,8 +99,8 @@ class ChoiceRun(GraphRun):
         for run, choices in self._runs(piece, given, names):
             errors.append((run.reshape(actual.shape).to(actual.dtype).double() - actual.double()).abs().nan_to_num(0))
             runs.append(choices)
-        order = sorted(range(len(runs)), key=lambda index: float(errors[index].sum()))
-        are_told_apart = bool(errors[order[0]].sum() < errors[order[-1]].sum())
+        totals = [float(each.sum()) for each in errors]
+        order, are_told_apart = sorted(range(len(runs)), key=totals.__getitem__), min(totals) < max(totals)
         last = self.pieces.steps[piece.sighting.step]
         for step in steps:
             found = [choice for index in order if (choice := runs[index].get(step.name))]
