@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from choosing import Scored, precise, scored
-from torch import distributions
+from choosing import Scored, precise, samples, scored
 from trials import caveats, declare, judged, kinds
 
 from torchqual import inductor
@@ -13,28 +12,6 @@ from torchqual.record.choices.operators import parameter_of
 from torchqual.record.choices.trace import Hint
 
 aten = torch.ops.aten
-
-
-def top_p(logits):
-    """Its threshold is fused into three kernels, and bf16 cannot hold it."""
-    ordered, ids = logits.sort(-1, descending=True)
-    share = ordered.softmax(-1)
-    kept = ordered.masked_fill(share.cumsum(-1) - share > 0.9, -torch.inf)
-    return ids.gather(-1, torch.multinomial(kept.softmax(-1), 1))
-
-
-def samples(y):
-    policy = distributions.Categorical(probs=(3 * y).softmax(-1), validate_args=False)
-    action = policy.sample()
-    return {
-        "token": top_p(4.3 * y),
-        "action": action,
-        "log_prob": policy.log_prob(action),
-        "spikes": distributions.Bernoulli(logits=y, validate_args=False).sample((2,)),
-        "mask": torch.empty_like(y).bernoulli_(y.sigmoid()),
-        "photons": torch.poisson(y.exp()),
-        "wait": distributions.Gamma(y.float().exp(), 2.0, validate_args=False).sample(),
-    }
 
 
 SAMPLER = scored(samples, rows=512)

@@ -17,6 +17,8 @@ from torchqual.execute.result import PhaseResult
 from torchqual.execute.schedule import Scheduler
 from torchqual.execute.task import Task
 from torchqual.findings import CheckId, Finding, Kind, Phase
+from torchqual.record.recording import Recording
+from torchqual.record.reference import Reference
 
 PATIENCE_S = 30
 TIMED = {CheckId.RESTART}
@@ -197,13 +199,26 @@ def test_wrong_declarations_and_a_cache_that_cannot_be_written_stop_nobody(tasks
     assert len(results["good"].notes) == 1
 
 
-def test_with_room_for_all_no_build_waits_for_another_class_to_be_recorded(tasks_of):
+@pytest.mark.parametrize("slow", ["tuned", "middle"], ids=["in pytest's process", "in a child"])
+def test_with_room_for_all_no_build_waits_for_another_class_to_be_recorded(tasks_of, slow):
     built = threading.Event()
-    fake = Fake({("tuned", Phase.REFERENCE): waiting_for(built), ("last", Phase.BUILD): lambda job: built.set()})
-    classes = [{"first": traced}, {"tuned": Variant(traced, settings={"max_autotune": True})}, {"last": traced}]
-    schedule(fake, [task for variants in classes for task in tasks_of(variants)], jobs=8)
-    assert [job.variant for job in fake.jobs if job.phase is Phase.BUILD][-1] == "tuned"
-    assert {job.variant for job in fake.jobs if job.phase is Phase.REFERENCE} == {"tuned", "last"}
+
+    def model():
+        if slow == "tuned":
+            waiting_for(built)()
+        return Net().model(CPU)
+
+    def record(job):
+        if job.variant == slow:
+            waiting_for(built)()
+        Reference(Recording(), None, None).save(job.reference)
+
+    variants = {"middle": traced, "tuned": Variant(traced, settings={"max_autotune": True}), "last": traced}
+    tasks = [task for name, each in variants.items() for task in tasks_of({name: each}, model=model)]
+    acts = {(name, Phase.REFERENCE): record for name in variants} | {("last", Phase.BUILD): lambda job: built.set()}
+    results = schedule(fake := Fake(acts), tasks, jobs=8)
+    assert [each.breakdown for each in results.values()] == [None] * 3
+    assert [fake.ran(name) for name in variants] == [["reference", "build"], ["build"], ["reference", "build"]]
 
 
 def test_what_a_child_could_not_record_is_recorded_again_and_reported(tasks_of):

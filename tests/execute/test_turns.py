@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from torchqual._util import turns
-from torchqual._util.turns import sharing_device, turn
+from torchqual._util.turns import sharing_device, taking_much_memory, turn
 
 NEIGHBOUR = """
 import fcntl, sys
@@ -50,3 +50,12 @@ def test_a_neighbour_that_hangs_is_waited_for_once(tmp_path):
         assert share.patience == 0
         with turn():
             assert share.patience == turns.PATIENCE_S
+
+
+def test_one_process_at_a_time_takes_much_memory_and_models_run_beside_it(tmp_path):
+    lock, large = tmp_path / "device.lock", tmp_path / "device.large"
+    with sharing_device(lock):
+        with taking_much_memory(), neighbour(large, "LOCK_EX") as another, neighbour(lock, "LOCK_SH") as model:
+            assert (another, model) == (False, True)
+        with neighbour(large, "LOCK_EX") as another:
+            assert another

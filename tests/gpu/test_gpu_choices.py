@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from choosing import Experts, Scored
+from choosing import Experts, Scored, samples
 from projects import UNTIMED, qualify_afresh, write
 from torch import nn
 from trials import caveats, declare, kinds, trial
@@ -34,6 +34,19 @@ def test_ties_are_admitted(cuda, name, variant):
     right = trial(declared, variant, cuda).judgement
     assert (right.findings, caveats(right)) == ([], set())
     assert right.ties.admitted
+
+
+@pytest.mark.parametrize("variant", [inductor(), inductor(mode="reduce-overhead")], ids=["jit", "graphs"])
+def test_a_sampler_is_judged_by_the_parameters_of_its_draws(cuda, variant):
+    declared = declare(lambda: Scored(samples).to(cuda).bfloat16(), lambda: [torch.randn(512, 32).to(cuda).bfloat16()])
+    right = trial(declared, variant, cuda).judgement
+    assert (right.findings, caveats(right) - {"kernels_not_judged"}) == ([], {"random_draws"})
+
+    def biased(model, example):
+        model.scores[3].bias.data[4] += 0.06
+        return variant(model, example)
+
+    assert kinds(trial(declared, biased, cuda).judgement) == {("error", "choice")}
 
 
 def test_training_with_dropout_in_attention_qualifies(cuda):

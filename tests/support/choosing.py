@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import nn
+from torch import distributions, nn
 from trials import declare
 
 from torchqual._util.tree import map_tensors
@@ -93,3 +93,25 @@ def _(boxes, scores, limit):
 def boxes_of(y):
     corners = y[:, :2].sigmoid() * 100
     return torch.cat([corners, corners + 10 + y[:, 2:4].sigmoid() * 10], 1), y[:, 4].sigmoid()
+
+
+def top_p(logits):
+    """Its threshold is fused into three kernels, and bf16 cannot hold it."""
+    ordered, ids = logits.sort(-1, descending=True)
+    share = ordered.softmax(-1)
+    kept = ordered.masked_fill(share.cumsum(-1) - share > 0.9, -torch.inf)
+    return ids.gather(-1, torch.multinomial(kept.softmax(-1), 1))
+
+
+def samples(y):
+    policy = distributions.Categorical(probs=(3 * y).softmax(-1), validate_args=False)
+    action = policy.sample()
+    return {
+        "token": top_p(4.3 * y),
+        "action": action,
+        "log_prob": policy.log_prob(action),
+        "spikes": distributions.Bernoulli(logits=y, validate_args=False).sample((2,)),
+        "mask": torch.empty_like(y).bernoulli_(y.sigmoid()),
+        "photons": torch.poisson(y.exp()),
+        "wait": distributions.Gamma(y.float().exp(), 2.0, validate_args=False).sample(),
+    }

@@ -3,7 +3,7 @@
 import fcntl
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,6 +60,20 @@ def turn(*, alone: bool = True) -> Iterator[None]:
             share.patience = 0
         share.held = True
         stack.callback(setattr, share, "held", False)
+        yield
+
+
+@contextmanager
+def taking_much_memory() -> Iterator[None]:
+    """One process at a time, which then gives the memory back. Nothing in the block may wait for a turn."""
+    if not _shares:
+        yield
+        return
+    with ExitStack() as stack:
+        with suppress(BlockingIOError):
+            lock, deadline = _shares[-1].lock.with_suffix(".large"), time.monotonic() + _shares[-1].patience
+            stack.enter_context(_locked(lock, fcntl.LOCK_EX, deadline))
+        stack.callback(torch.cuda.empty_cache)
         yield
 
 

@@ -43,7 +43,7 @@ class Pool:
     running: list[Work] = field(default_factory=list)
     said: list[str] = field(default_factory=list)
     changed: threading.Condition = field(default_factory=threading.Condition)
-    _pending: set[Future[None]] = field(default_factory=set)
+    _pending: frozenset[Future[None]] = frozenset()
     _all: list[Work] = field(default_factory=list)
 
     def __enter__(self) -> Self:
@@ -51,9 +51,11 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for work in self._all:
-            work.cancel.set()
-        self._pool.shutdown(cancel_futures=True)
+        with self.changed:  # running work may submit more
+            for work in self._all:
+                work.cancel.set()
+            self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.shutdown()
 
     @property
     def busy(self) -> bool:
@@ -72,8 +74,9 @@ class Pool:
             return self.all_started and len(self.running) < self.jobs and 2 * needed <= self.room
 
     def submit(self, function: Callable[[Work], object], need: int, *, ahead: bool = False) -> Future[None]:
-        self._all.append(work := Work(self, need, ahead=ahead, shared=ahead))
-        self._pending.add(future := self._pool.submit(self._run, function, work))
+        with self.changed:
+            self._all.append(work := Work(self, need, ahead=ahead, shared=ahead))
+            self._pending |= {future := self._pool.submit(self._run, function, work)}
         return future
 
     def confirm(self, need: int) -> None:
@@ -108,7 +111,9 @@ class Pool:
 
     def drain(self, until: Callable[[], bool] = lambda: False) -> None:
         while self._pending and not until():
-            ended, self._pending = wait(self._pending, timeout=0.25, return_when="FIRST_COMPLETED")
+            ended, _ = wait(self._pending, timeout=0.25, return_when="FIRST_COMPLETED")
+            with self.changed:
+                self._pending -= ended
             for future in ended:
                 future.result()
             self.show()

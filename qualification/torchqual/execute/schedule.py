@@ -1,5 +1,6 @@
 """Runs each phase of each variant once, and keeps its result on disk."""
 
+import functools
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +25,7 @@ from torchqual.declare.subject import Subject
 from torchqual.execute.caches import add_to_cache, carried_cache
 from torchqual.execute.executors import Executor, stage_of
 from torchqual.execute.job import Job
-from torchqual.execute.order import in_starting_order
+from torchqual.execute.order import Build, Starts, longest_first, recorded_by_children
 from torchqual.execute.pool import Pool, Work
 from torchqual.execute.references import record_references
 from torchqual.execute.result import PhaseResult
@@ -114,27 +115,35 @@ class Scheduler:
         assert result
         return result
 
-    def _start_builds(self, tasks: list[Task], pool: Pool) -> list[tuple[Task, Future[None]]]:
-        builds, held, needed = [], [], 0
-        for number, task in enumerate(in_starting_order(tasks, pool, self._record_ahead)):
-            pool.show(f"{task.label}: running eager and golden")
-            if number == 0 and pool.jobs > 1 and task.may_start_ahead and (build := self._start_ahead(task, pool)):
-                builds.append((task, build))
-                needed += task.need
-                continue
-            self._prepare(task, pool)
-            if not task.has(Phase.BUILD):
-                needed += task.need
-                held.append(task)
-            # A build starts at once while that leaves room for the next model's eager side, whose size is unknown.
-            if held and pool.jobs > 1 and needed <= 0.8 * pool.room:
-                starting = held.pop()
-                builds.append((starting, self._submit(pool, starting, Phase.BUILD, *starting.carried)))
-        return builds + [(task, self._submit(pool, task, Phase.BUILD, *task.carried)) for task in held]
+    def _start_builds(self, tasks: list[Task], pool: Pool) -> list[Build]:
+        ordered = longest_first(tasks)
+        starts = Starts(pool, lambda task: self._submit(pool, task, Phase.BUILD, *task.carried))
+
+        def record_ahead(first: Task, work: Work) -> None:
+            self._run(first, Phase.REFERENCE, work)
+            if len(tasks) <= pool.jobs:  # or a short build would take a longer one's place
+                for task in ordered:
+                    if task.folders.shared == first.folders.shared and task.is_recorded:
+                        starts.offer(task)
+
+        for task in tasks:
+            shutil.rmtree(task.folders.failures, ignore_errors=True)  # of an earlier run
+        for task in recorded_by_children(ordered, pool.jobs):
+            pool.submit(functools.partial(record_ahead, task), 0)
+        for number, task in enumerate(ordered):
+            build = None
+            if not task.is_recorded:
+                pool.show(f"{task.label}: running eager and golden")
+                if number == 0 and pool.jobs > 1 and task.may_start_ahead:
+                    build = self._start_ahead(task, pool)
+                if not build:
+                    self._prepare(task, pool)
+            if build or not task.has(Phase.BUILD):
+                starts.offer(task, build)
+        return starts.start_the_rest()
 
     def _start_ahead(self, task: Task, pool: Pool) -> Future[None] | None:
         """Records the references while the build runs. None if that had to be called off."""
-        shutil.rmtree(task.folders.failures, ignore_errors=True)  # of an earlier run
         build = self._submit(pool, task, Phase.BUILD, *task.carried, ahead=True)
         stopped = record_references(task, self.subject(task), pool)
         if not (stopped or pool.called_off):
@@ -142,16 +151,14 @@ class Scheduler:
             return build
         pool.call_off()
         pool.drain(until=build.done)
-        self._crowded.clear()
+        for crowded in [each for each in self._crowded if each[0] is task]:
+            self._crowded.remove(crowded)
         self._forget(task, (Phase.BUILD,))
         if stopped:
             stopped.keep(task.folders.own, Phase.BUILD)
         return None
 
-    def _record_ahead(self, task: Task, work: Work) -> None:
-        self._run(task, Phase.REFERENCE, work)
-
-    def _start_warm(self, builds: list[tuple[Task, Future[None]]], pool: Pool) -> None:
+    def _start_warm(self, builds: list[Build], pool: Pool) -> None:
         """Each once its build is done and every other has started. One with a budget is left to run alone."""
         waiting = [(task, build) for task, build in builds if task.warm and task.declared.max_warm_start_s is None]
         crowded_out = []

@@ -50,9 +50,13 @@ class Task:
         return bool(self._valid_variant() and (self.host or self.ranks))
 
     @property
+    def is_recorded(self) -> bool:
+        return bool(self._valid_variant()) and self.reference.exists()
+
+    @property
     def may_start_ahead(self) -> bool:
         """Whether its build can begin while pytest's own process records its references."""
-        return bool(self._valid_variant()) and not (self.records_in_a_child or self.reference.exists())
+        return bool(self._valid_variant()) and not self.records_in_a_child
 
     @property
     def timed(self) -> bool:

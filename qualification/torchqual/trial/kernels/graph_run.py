@@ -13,13 +13,16 @@ from torch import Tensor
 
 from torchqual._compat.aoti import without_autocast
 from torchqual._compat.kernels.maps import Step, result_variable
-from torchqual._util.turns import turn
+from torchqual._util.turns import taking_much_memory, turn
 from torchqual.findings import Limit
 from torchqual.record.bits import same_bits
 from torchqual.record.kernels.operators import dtype_of
 from torchqual.record.kernels.pieces import Key, Piece, Pieces
 from torchqual.report.measured import WrongKernel
 from torchqual.trial.kernels.buffers import OUT_OF_MEMORY, Broken, UnjudgedError, broken_limit, lost_nan, wrong_kernel
+
+BYTES_AN_ELEMENT = 64
+"""What judging a piece takes, for each element of its largest buffer."""
 
 
 class Fault(NamedTuple):
@@ -141,7 +144,8 @@ class GraphRun:
                 raise UnjudgedError(piece.obstacle)
             elif (piece.steps or given) and actual.numel():
                 self.coverage.buffers += 1
-                fault = broken_limit(piece, given, actual, functools.partial(self.coverage.note, stop, piece))
+                with taking_much_memory() if _is_large(actual, *given.values()) else nullcontext():
+                    fault = broken_limit(piece, given, actual, functools.partial(self.coverage.note, stop, piece))
                 fault = fault or (lost_nan(piece, given, actual) if self.seeks_nan else None)
         except UnjudgedError as error:
             self.coverage.obstacles |= dict.fromkeys(sighting.stops, str(error))
@@ -159,6 +163,15 @@ class GraphRun:
         devices = {name: str(each.device) for name, each in given.items() if isinstance(each, Tensor)}
         kernel = wrong_kernel(piece, kernels, fault, backward=self.graph.backward)
         self.over = not self.found(Fault(kernel, piece, given, actual, devices))
+
+
+def _is_large(*buffers: object) -> bool:
+    """Whether judging them may take a sixteenth of a GPU's memory."""
+    return any(
+        16 * BYTES_AN_ELEMENT * each.numel() > torch.cuda.get_device_properties(each.device).total_memory
+        for each in buffers
+        if isinstance(each, Tensor) and each.is_cuda
+    )
 
 
 def _as_traced(tensor: Any, step: Step) -> Tensor:
