@@ -42,6 +42,33 @@ def test_the_first_build_is_forked_and_runs_beside_golden(tmp_path):
     assert "forking" in (tmp_path / "built").read_text()
 
 
+@pytest.mark.parametrize("lossy", [False, True], ids=["exact", "lossy"])
+def test_it_compiles_while_eager_runs_and_is_still_judged_at_each_step_of_a_pipeline(tmp_path, lossy):
+    write(
+        tmp_path,
+        f"""
+        from pathlib import Path
+        from torchqual import cast
+
+        def noting(model, example):
+            Path("built").touch()
+            compiled = traced(model, example)
+            return lambda x: 2 * compiled(x)
+
+        class Slow(Net):
+            variants = {{"doubled": cast(torch.bfloat16, noting) if {lossy} else noting}}
+
+            def run(self, model, x):
+                while "forking" not in Path("/proc/self/cmdline").read_text() and not Path("built").exists():
+                    time.sleep(0.05)
+                return model(x).argmax(-1)
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED, children=True)
+    assert ran.verdicts == {"doubled": "failed"}
+    assert ran.kinds("doubled") == {"error": {"values"}}
+
+
 @pytest.mark.parametrize(("error", "builds"), [(torch.OutOfMemoryError("no room"), 2), (KeyError("no file"), 1)])
 def test_a_build_that_began_ahead_is_called_off(tasks_of, error, builds):  # noqa: F811
     begun, cancelled = threading.Event(), []

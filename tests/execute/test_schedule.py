@@ -88,6 +88,24 @@ def test_work_shares_the_device_only_as_far_as_its_memory_goes():
     assert set(held) <= {4, 8, 7, 25}
 
 
+def test_work_that_keeps_several_cores_busy_holds_back_the_rest_and_the_longest_goes_next():
+    started, queued = [], threading.Event()
+
+    def function(work):
+        started.append((work.priority, len(pool.running)))
+        waiting_for(queued)()
+
+    with Pool(4, 0, lambda *_: None) as pool:
+        pool.submit(function, 0, jobs=4, priority=9)
+        pool.drain(until=lambda: started)
+        for priority in (1, 3, 2):
+            pool.submit(function, 0, jobs=3, priority=priority)
+        pool.drain(until=lambda: len(pool._queued) == 3)
+        queued.set()
+        pool.drain()
+    assert started == [(9, 1), (3, 1), (2, 1), (1, 1)]
+
+
 def test_timing_waits_until_every_neighbour_is_still():
     working, overlaps = set(), []
 

@@ -23,6 +23,8 @@ from torchqual.findings import Basis, Kind, Limit
 
 MOST_FLIPPED = 0.1
 """Of an output's integers. With more wrong, a choice is no longer recognised in it, and must not pass as unseen."""
+FEW_ELEMENTS = 2**15
+"""The host compares so many in less time than it would wait for a GPU."""
 BASES = {
     Basis.RULE: "from golden",
     Basis.DIRECT: "from eager, by the default limits",
@@ -51,7 +53,7 @@ def compare(
     draws: more samples of the noise, for outputs that miss a limit, as (eager, golden) pairs; without golden,
         as pairs of eager runs.
     scale: the size of the terms behind outputs that may cancel to almost nothing, such as gradients.
-    device: where to compute; by default where the candidate is.
+    device: where to compute large outputs; by default where the candidate is.
     resampled: whether a miss is judged again with `draws`, so that small outputs need no floor against luck.
     flips: whether golden made choices of its own. Integers may then differ about as often as its own do.
     """
@@ -124,7 +126,8 @@ class _Judge:
         if any(size > 1 and ours != theirs for size, ours, theirs in strides):
             self.notes.append(f"{path}: strides {actual.stride()}, but eager gives {expected.stride()}")
         output = OutputComparison(path, tuple(expected.shape), _dtype(expected))
-        device = self.device or actual.device
+        is_quicker_here = actual.is_cpu and expected.is_cpu and expected.numel() <= FEW_ELEMENTS
+        device = actual.device if is_quicker_here else self.device or actual.device
         if not expected.numel():
             self.notes.append(f"{path}: is empty, so it cannot show a fault")
         elif expected.is_floating_point() or expected.is_complex():

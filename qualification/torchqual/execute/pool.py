@@ -13,6 +13,9 @@ class Work:
 
     pool: "Pool"
     need: int
+    jobs: int = 1
+    """How many of the pool's it counts for."""
+    priority: int = 0
     ahead: bool = False
     """Whether it began before it was known to fit, and may be called off."""
     shared: bool = False
@@ -44,6 +47,7 @@ class Pool:
     said: list[str] = field(default_factory=list)
     changed: threading.Condition = field(default_factory=threading.Condition)
     _pending: frozenset[Future[None]] = frozenset()
+    _queued: list[Work] = field(default_factory=list)
     _all: list[Work] = field(default_factory=list)
 
     def __enter__(self) -> Self:
@@ -73,9 +77,11 @@ class Pool:
             needed = sum(work.need for work in self.running)
             return self.all_started and len(self.running) < self.jobs and 2 * needed <= self.room
 
-    def submit(self, function: Callable[[Work], object], need: int, *, ahead: bool = False) -> Future[None]:
+    def submit(
+        self, function: Callable[[Work], object], need: int, *, jobs: int = 1, priority: int = 0, ahead: bool = False
+    ) -> Future[None]:
         with self.changed:
-            self._all.append(work := Work(self, need, ahead=ahead, shared=ahead))
+            self._all.append(work := Work(self, need, jobs, priority, ahead=ahead, shared=ahead))
             self._pending |= {future := self._pool.submit(self._run, function, work)}
         return future
 
@@ -120,12 +126,18 @@ class Pool:
 
     def _run(self, function: Callable[[Work], object], work: Work) -> None:
         def fits() -> bool:
-            crowded = sum(each.need for each in self.running) + work.need > self.room
+            if any(each.priority > work.priority for each in self._queued):
+                return False
+            together = [*self.running, work]
+            crowded = sum(each.need for each in together) > self.room or sum(each.jobs for each in together) > self.jobs
             timing = all(each.waiting for each in self.running)
             return not self.running or not (crowded or timing)
 
         with self.changed:
+            self._queued.append(work)
             self.changed.wait_for(fits)
+            self._queued.remove(work)
+            self.changed.notify_all()
             self.running.append(work)
             self.most = max(self.most, len(self.running))
             for each in self.running:

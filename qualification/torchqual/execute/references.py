@@ -97,12 +97,12 @@ def _record(task: Task, subject: Subject, pool: Pool | None, step: Step, full: R
     """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
     with sharing_device(device_lock(task.folders.own, subject.device)):
         if pool and pool.busy:
-            before, signals = memory_errors(subject.device), Signals(task.reference, subject.device, pool.room)
             is_own = step is check_declaration(task.declared, task.variant).step
+            before, signals = memory_errors(subject.device), Signals(task.reference, subject.device, pool.room, is_own)
             alone = pool.all_ahead  # a build that has started ahead leaves the device alone until it is signalled
             try:
                 replayed = with_replay(subject, task.folders.shared)
-                reference = record_reference(replayed, step, full, signals if is_own else None)
+                reference = record_reference(replayed, step, full, signals)
                 if memory_errors(subject.device) == before or (alone and not signals.sent):
                     return reference
                 del reference

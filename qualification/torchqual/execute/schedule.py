@@ -34,6 +34,8 @@ from torchqual.findings import Phase
 from torchqual.runtimes import new_runtimes
 
 GIB = 2**30
+TUNING_JOBS = 3
+"""The cores that a build keeps busy while it autotunes on empty caches."""
 
 
 @dataclass
@@ -129,7 +131,7 @@ class Scheduler:
         for task in tasks:
             shutil.rmtree(task.folders.failures, ignore_errors=True)  # of an earlier run
         for task in recorded_by_children(ordered, pool.jobs):
-            pool.submit(functools.partial(record_ahead, task), 0)
+            pool.submit(functools.partial(record_ahead, task), 0, jobs=0)
         for number, task in enumerate(ordered):
             build = None
             if not task.is_recorded:
@@ -225,7 +227,11 @@ class Scheduler:
                     return
                 self._keep(task, phase, result)
 
-        return pool.submit(run, 0 if ahead else task.need, ahead=ahead)
+        if phases[0] is not Phase.BUILD:
+            return pool.submit(run, task.need)
+        # Short builds beside it would starve its workers. They fit better beside its last, serial steps.
+        jobs = max(1, min(TUNING_JOBS, pool.jobs // 5)) if task.timed and task.tunes else 1
+        return pool.submit(run, 0 if ahead else task.need, jobs=jobs, priority=task.expected_length, ahead=ahead)
 
     def _run(self, task: Task, phase: Phase, work: Work) -> PhaseResult:
         job = Job(

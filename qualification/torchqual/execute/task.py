@@ -96,9 +96,15 @@ class Task:
         """
         if (variant := self._valid_variant()) is None:
             return 0
-        settings = {**variant.settings, **(variant.settings.get("options") or {})}
-        tunes = settings.get("max_autotune") or settings.get("mode") in ("max-autotune", "max-autotune-no-cudagraphs")
-        return (TUNING_LENGTH if tunes else 0) + RECIPE_LENGTHS.get(settings.get("recipe", ""), 0) + len(self.carried)
+        packaging = RECIPE_LENGTHS.get(variant.settings.get("recipe", ""), 0)
+        return (TUNING_LENGTH if self.tunes else 0) + packaging + len(self.carried)
+
+    @property
+    def tunes(self) -> bool:
+        given = variant.settings if (variant := self._valid_variant()) else {}
+        settings = {**given, **(given.get("options") or {})}
+        mode = settings.get("mode")
+        return bool(settings.get("max_autotune")) or mode in ("max-autotune", "max-autotune-no-cudagraphs")
 
     def has(self, phase: Phase) -> bool:
         return (self.folders.own / f"{phase}.done").exists()

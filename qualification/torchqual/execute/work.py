@@ -1,6 +1,5 @@
 """A phase as it runs: its result so far, and the stage that it has reached."""
 
-import functools
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,7 +13,7 @@ from torchqual._util.files import write_pickle
 from torchqual.declare.declaration import Declaration, check_declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.variant import Variant
-from torchqual.execute.head_start import await_outline, await_reference
+from torchqual.execute.head_start import await_model, await_reference
 from torchqual.execute.job import Job
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import Finding, Kind, Status
@@ -33,10 +32,16 @@ def load_declaration(job: Job, declared: type[Declaration]) -> tuple[Subject, Va
 
 def load_setup(job: Job, declared: type[Declaration]) -> Setup:
     subject, variant = load_declaration(job, declared)
-    outline = None if job.reference.exists() else await_outline(job, subject)
-    reference = outline or Reference.load(job.reference)
-    exact = Reference.load(job.folders.exact_reference) if variant.lossy else reference
-    subject = reference.settled(with_replay(subject, job.folders.shared))
+
+    def references(whole: bool) -> tuple[Reference, Reference]:
+        own = await_reference(job, whole=whole)
+        return own, Reference.load(job.folders.exact_reference) if variant.lossy else own
+
+    await_model(job)
+    subject, is_recorded = with_replay(subject, job.folders.shared), job.reference.exists()
+    # Only eager can show whether the inputs may require gradients, which a package is built for.
+    reference, exact = references(is_recorded) if is_recorded or declared.gradients else (Reference.unknown(),) * 2
+    subject = reference.settled(subject)
     return Setup(
         subject,
         variant,
@@ -45,7 +50,7 @@ def load_setup(job: Job, declared: type[Declaration]) -> Setup:
         exact,
         job.folders.own,
         all_kernels=job.all_kernels,
-        awaited=functools.partial(await_reference, job) if outline else None,
+        awaited=None if is_recorded else references,
     )
 
 

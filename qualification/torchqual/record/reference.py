@@ -19,7 +19,7 @@ from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Flat, has_storage
 from torchqual._util.turns import PATIENCE_S
 from torchqual.comparison import Bounds, Precision, compare
-from torchqual.comparison.precision import for_quantised_activations
+from torchqual.comparison.precision import FLOAT32, for_quantised_activations
 from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Side, Step, Subject
 from torchqual.declare.target import Arguments, weights_of
@@ -96,6 +96,11 @@ class Reference:
     peak_bytes: int = 0
     why_no_golden: str | None = None
     notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def unknown(cls) -> "Reference":
+        """Enough to build a candidate, though not to run it."""
+        return cls(Recording(), None, FLOAT32)
 
     @property
     def random(self) -> bool:
@@ -266,7 +271,7 @@ def record_missing(
                 if (reference := record(applied, Reference.load(full) if applied else None)) is None:
                     return
                 reference.save(path)
-                del reference  # before the next one is recorded
+        reference = None  # before the next is recorded, and outside the lock, since removing its files takes seconds
 
 
 def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:

@@ -57,8 +57,8 @@ class Setup:
     """Whether kernels are judged at every precision, unless the class says otherwise."""
     keep: Callable[[Judgement], None] = lambda judgement: None
     """Is given what has been found so far, before a step that could end the process."""
-    awaited: Callable[[], Reference] | None = None
-    """Waits for the whole reference, while `reference` is only its outline."""
+    awaited: Callable[[bool], tuple[Reference, Reference]] | None = None
+    """While they are being recorded, it waits for `reference` and `exact`: the whole of them, or else an outline."""
     _scratch: tempfile.TemporaryDirectory[str] | None = field(default=None, repr=False)
 
     @classmethod
@@ -89,25 +89,35 @@ class Setup:
         side = replace(self.subject, route=replace(self.subject.route, plain_attention=plain)).side()
         calls = side.calls()
         identity, caches, breaks = Identity.of(side, calls), CacheUse(), graph_breaks()
-        if self.exact is not self.reference or not self.variant.lossy:
-            self.exact.identity.require(identity, "for eager and for the variant")
+        if not self.awaited:
+            self._require(identity)
         with caches.watching():
             self.progress(Stage("compiling", Blame.VARIANT))
             candidate = Candidate.build(
                 side, self.variant, example, watched=watched, aligned=aligned, unfused_bernoulli=unfused
             )
+            if self.awaited:
+                self._await(whole=False)
+                self._require(identity)
+                candidate.side.subject = self.reference.settled(side.subject)
             self.progress(Stage("preparing to record"))
             recording = candidate.observe(calls, self.reference, self.progress)
-        self._complete_reference()
+        self._await(whole=True)
         self.progress(Stage("comparing"))
         seconds = candidate.build_s + (recording.calls[0].seconds if recording.calls else 0.0)
         return Started(candidate, example, calls, identity, recording, caches.start(seconds), graph_breaks() - breaks)
 
-    def _complete_reference(self) -> None:
+    def _require(self, identity: Identity) -> None:
+        if self.exact is not self.reference or not self.variant.lossy:
+            self.exact.identity.require(identity, "for eager and for the variant")
+
+    def _await(self, *, whole: bool) -> None:
         if self.awaited:
-            self.progress(Stage("waiting for golden"))
-            outline, self.reference, self.awaited = self.reference, self.awaited(), None
-            self.exact = self.reference if self.exact is outline else self.exact
+            self.progress(Stage(f"waiting for {'golden' if whole else 'eager'}"))
+            self.reference, self.exact = self.awaited(whole)
+            self.subject, self.awaited = self.reference.settled(self.subject), None if whole else self.awaited
+            if isinstance(self.eager, LocalEager):
+                self.eager = LocalEager(self.subject, self.variant.step)
 
     def sides(self, recording: Recording, reference: Reference | None = None) -> Sides:
         declared = self.subject.declared

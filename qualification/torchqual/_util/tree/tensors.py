@@ -1,17 +1,27 @@
 """The values and the memory of any kind of tensor."""
 
+import ctypes
+import mmap
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+HUGE_PAGE = 2**21
 LARGEST_DENSE = 2**28
 """A sparse tensor with more elements than this stands for its stored values alone."""
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    return plain_tensor(tensor).to("cpu", copy=True)
+    tensor = plain_tensor(tensor)
+    if tensor.nbytes < 2 * HUGE_PAGE:
+        return tensor.to("cpu", copy=True)
+    # Filling new memory takes several times as long in small pages, one fault each.
+    copy = torch.empty_like(tensor, device="cpu")
+    start = copy.data_ptr() - copy.data_ptr() % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(copy.nbytes), mmap.MADV_HUGEPAGE)
+    return copy.copy_(tensor)
 
 
 def plain_tensor(tensor: Tensor) -> Tensor:
