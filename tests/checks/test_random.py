@@ -31,6 +31,15 @@ def test_inductors_own_dropout_qualifies_with_a_caveat():
     assert found.measured
 
 
+@pytest.mark.internals
+def test_draws_keep_their_order_though_inductor_would_gain_by_another():
+    def branches(x):
+        early, first, second = x.sin(), torch.randn(4, 4), torch.rand(8, 16)
+        return early, early + second, first
+
+    assert not judged(declare(lambda: branches, lambda: [torch.randn(8, 16)]), inductor()).findings
+
+
 def test_other_numbers_from_the_same_distribution_are_fine():
     found = judged(SAMPLER, shipping(sample))
     assert (kinds(found), "random_draws" in caveats(found)) == (set(), True)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import logging
 import sys
 import uuid
@@ -52,6 +53,35 @@ def inductor_settings(changes: dict[str, Any]) -> Any:
     from torch._inductor import config
 
     return config.patch(changes)
+
+
+@contextmanager
+def drawing_as_eager() -> Iterator[None]:
+    """With eager's operators, and in eager's order, which torch 2.11 does not keep by itself."""
+    require(Feature.COMPILER_SETTINGS)
+    from torch._inductor import comms
+    from torch._inductor.fx_passes import post_grad
+
+    with ExitStack() as stack:
+        stack.enter_context(inductor_settings({"fallback_random": True}))
+        if not hasattr(post_grad, "_chain_random_ops_for_ordering"):
+            stack.enter_context(inductor_settings({"reorder_for_locality": False}))
+            chaining = functools.partial(_chain_draws, comms.decide_global_ordering_of_comms)
+            stack.enter_context(patch.object(comms, "decide_global_ordering_of_comms", chaining))
+        yield
+
+
+def _chain_draws(chain_collectives: Call, nodes: list[Any], *args: Any) -> Any:
+    """Each draw is made to wait for the one before it, as the scheduler's collectives are."""
+    from torch._inductor.dependencies import WeakDep
+
+    def draws(node: Any) -> bool:
+        return torch.Tag.nondeterministic_seeded in getattr(getattr(node.node, "op_overload", None), "tags", ())
+
+    for earlier, later in itertools.pairwise(filter(draws, nodes)):
+        for name in earlier.get_buffer_names():
+            later.add_fake_dep(WeakDep(name, mutating_buf=next(iter(later.get_buffer_names())), is_fake=True))
+    return chain_collectives(nodes, *args)
 
 
 @contextmanager

@@ -110,7 +110,9 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
     Feature.COMPILER_SETTINGS: (
         Need("torch._inductor", "list_mode_options"),
         Need("torch._inductor.config", "_config _get_dict patch save_config_portable triton.cudagraphs"),
+        Need("torch._inductor.comms", "decide_global_ordering_of_comms"),
         Need("torch._inductor.decomposition", "decompositions"),
+        Need("torch._inductor.dependencies", "WeakDep"),
         Need("torch._inductor.runtime.cache_dir_utils", "cache_dir"),
     ),
     Feature.SWITCHES: (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchqual._compat.dynamo import reset_compiler
-from torchqual._compat.inductor import eager_bernoulli, inductor_settings
+from torchqual._compat.inductor import drawing_as_eager, eager_bernoulli
 from torchqual._compat.kernels.mapping import mapping_kernels
 from torchqual._compat.tensors import FORWARD_HOOKS
 from torchqual._util.devices import seed_everything, synchronize
@@ -75,7 +75,7 @@ class Candidate:
             if self.watched:
                 stack.enter_context(self.watch.active())
             if self.aligned:
-                stack.enter_context(inductor_settings({"fallback_random": True}))
+                stack.enter_context(drawing_as_eager())
             if self.unfused_bernoulli:
                 stack.enter_context(eager_bernoulli())
             yield
