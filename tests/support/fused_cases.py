@@ -58,14 +58,19 @@ def assert_a_misleading_sample_changes_nothing(tensors, device):
 
 
 def assert_a_wrong_kernel_is_set_aside(tensors, device):
-    real = fused_kernel.reduce_patches
+    real, launched = fused_kernel.reduce_patches, []
 
     class Blind:
         def __getitem__(self, grid):
-            return lambda candidate, eager, *rest: real[grid](eager, eager, *rest)
+            def launch(candidate, eager, *rest, **options):
+                real[grid](eager, eager, *rest, **options)
+                launched.append(grid)
+
+            return launch
 
     with pytest.MonkeyPatch.context() as patch:
         force_kernel(patch)
         patch.setattr(fused_kernel, "reduce_patches", Blind())
         assert not compare(*tensors[:2], golden=tensors[2], device=torch.device(device)).passed
+        assert launched
         assert not fused.Kernel.trusted
