@@ -111,6 +111,12 @@ def differing_weights():
     return model
 
 
+def shuffled_rows():
+    model = nn.Linear(16, 4096)
+    model.weight.data = model.weight.data.roll(next(COUNT), 0)
+    return model
+
+
 COUNT = itertools.count()
 
 
@@ -123,6 +129,7 @@ COUNT = itertools.count()
         (declare(inputs=lambda: itertools.repeat(torch.ones(16))), "more than 10000 calls"),
         (declare(inputs=lambda: [torch.ones(16) * next(COUNT)]), "`inputs` gave different inputs"),
         (declare(differing_weights), r"`model` gave different weights on two calls \(bias"),
+        (declare(shuffled_rows), r"`model` gave different weights on two calls \(weight, 1 in all"),
         (declare(lambda: None), "`model` returned None"),
         (declare(target="decode"), "Sequential has no attribute 'decode'"),
         (declare(run=lambda self, model, x: x), "the pipeline never called the model"),

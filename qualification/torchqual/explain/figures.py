@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from torchqual._util.hashing import hash_file
+from torchqual._util.hashing import hash_file, hash_text
 from torchqual._util.tree.tensors import inner_tensors
 from torchqual.comparison import compare
 from torchqual.declare.target import weights_of
@@ -48,7 +48,7 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
         ties=trial.judgement.ties,
         picture=picture(trial.judgement, trial.started.recording, trial.judgement.reference or reference),
         provenance=Provenance(
-            weights=shipped.identity.all_weights,
+            weights=hash_text(repr(shipped.weights)),
             inputs=shipped.identity.inputs,
             packages=[
                 PackageFile(path=str(each.path), sha256=hash_file(each.path), size=each.path.stat().st_size)

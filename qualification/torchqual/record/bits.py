@@ -1,5 +1,7 @@
-"""Equality bit for bit, and samples of large tensors."""
+"""Equality bit for bit, checksums, and samples of large tensors."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torchqual._util.spill import page_out
 from torchqual._util.tree import Flat, plain_tensor
 
 SAMPLE = 2**12
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LANES = 4093  # a prime, so that the rows of a matrix do not line up with them
 
 
 def same_bits(one: Any, other: Any) -> bool:
@@ -35,6 +39,35 @@ def sample_of(tensor: Tensor, count: int = SAMPLE) -> Tensor:
     whole = plain_tensor(tensor).reshape(-1)
     # An odd step, so that it does not keep to the same few columns.
     return whole[:: whole.numel() // count | 1]
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Made where the tensors lie, which on a GPU is far quicker than hashing. Wider than 64 bits, one gets none."""
+    sums: dict[torch.device, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if tensor.itemsize in _INTEGERS:
+            total = _checksum(tensor)
+            sums.setdefault(total.device, {})[name] = total
+    # One wait for each device, not one for each tensor.
+    return {
+        name: total
+        for named in sums.values()
+        for name, total in zip(named, torch.stack(list(named.values())).tolist(), strict=True)
+    }
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Each lane of elements has a factor of its own. In a plain sum, an optimiser's steps up and down would cancel."""
+    bits = _bytes(tensor).view(_INTEGERS[tensor.itemsize])
+    whole, rest = bits.split([len(bits) - len(bits) % _LANES, len(bits) % _LANES])
+    lanes = whole.reshape(-1, _LANES).sum(0, dtype=_INTEGERS[max(bits.itemsize, 4)]).long()
+    lanes[: len(rest)] += rest
+    return (lanes * _factors(bits.device)).sum()
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    return (torch.randint(2**62, (_LANES,), generator=torch.Generator().manual_seed(0), device="cpu") | 1).to(device)
 
 
 def _words(*sides: Tensor) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torchqual._compat.dynamo import compiler_imported
 from torchqual._util import spill
 from torchqual._util.devices import release_memory
 from torchqual._util.errors import DeclarationError
-from torchqual._util.hashing import hash_tensors, hash_text, hash_tree
+from torchqual._util.hashing import hash_tensor, hash_tree
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Flat, has_storage
 from torchqual._util.turns import PATIENCE_S
@@ -24,7 +24,7 @@ from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Side, Step, Subject
 from torchqual.declare.target import Arguments, weights_of
 from torchqual.findings import Kind
-from torchqual.record.bits import same_leaves
+from torchqual.record.bits import checksums, same_leaves
 from torchqual.record.choices.modes import Guide
 from torchqual.record.choices.steps import course_of
 from torchqual.record.choices.tally import SiteResult, Tally
@@ -41,18 +41,20 @@ from torchqual.record.watching import following_eager, watch_again, watching_eag
 
 @dataclass
 class Identity:
-    """Hashes by which two sides are known to start from the same place."""
+    """By which two sides are known to start from the same place."""
 
-    weights: dict[str, str]
+    weights: dict[str, object]
     inputs: str
 
     @classmethod
     def of(cls, side: Side, calls: list[Arguments]) -> "Identity":
-        return cls(hash_tensors(weights_of(side.model)), hash_tree(calls))
-
-    @property
-    def all_weights(self) -> str:
-        return hash_text(repr(self.weights))
+        weights = weights_of(side.model)
+        sums = checksums({name: each for name, each in weights.items() if has_storage(each)})
+        found: dict[str, object] = {
+            name: (each.dtype, tuple(each.shape), sums[name]) if name in sums else hash_tensor(each)
+            for name, each in weights.items()
+        }
+        return cls(found, hash_tree(calls))
 
     def require(self, other: "Identity", between: str) -> None:
         differing = [name for name in self.weights | other.weights if self.weights.get(name) != other.weights.get(name)]

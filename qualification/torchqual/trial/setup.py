@@ -8,9 +8,10 @@ from pathlib import Path
 
 from torchqual._compat.dynamo import graph_breaks
 from torchqual._util.devices import release_memory
+from torchqual._util.hashing import hash_tensors
 from torchqual._util.ranks import from_each_rank, on_any_rank
 from torchqual.declare.subject import Route, Subject
-from torchqual.declare.target import Arguments
+from torchqual.declare.target import Arguments, weights_of
 from torchqual.declare.variant import Example, Variant
 from torchqual.findings import Basis, CheckId, Finding, Note
 from torchqual.judge import Judgement, Sides, judge
@@ -37,6 +38,8 @@ class Started:
     example: Example
     calls: list[Arguments]
     identity: Identity
+    weights: dict[str, str]
+    """The hash of each, before the variant was applied."""
     recording: Recording
     start: Start
     graph_breaks: dict[str, int]
@@ -89,6 +92,7 @@ class Setup:
         side = replace(self.subject, route=replace(self.subject.route, plain_attention=plain)).side()
         calls = side.calls()
         identity, caches, breaks = Identity.of(side, calls), CacheUse(), graph_breaks()
+        weights = hash_tensors(weights_of(side.model))
         if not self.awaited:
             self._require(identity)
         with caches.watching():
@@ -105,7 +109,8 @@ class Setup:
         self._await(whole=True)
         self.progress(Stage("comparing"))
         seconds = candidate.build_s + (recording.calls[0].seconds if recording.calls else 0.0)
-        return Started(candidate, example, calls, identity, recording, caches.start(seconds), graph_breaks() - breaks)
+        start = caches.start(seconds)
+        return Started(candidate, example, calls, identity, weights, recording, start, graph_breaks() - breaks)
 
     def _require(self, identity: Identity) -> None:
         if self.exact is not self.reference or not self.variant.lossy:

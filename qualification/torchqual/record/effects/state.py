@@ -1,6 +1,5 @@
 """Which of a model's buffers and parameters its calls change."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,13 +7,10 @@ import torch
 from torch import Tensor
 
 from torchqual._compat.dynamo import original_name
-from torchqual._util.tree import Flat, has_storage, host_copy, plain_tensor
+from torchqual._util.tree import Flat, has_storage, host_copy
 from torchqual.declare.target import buffers_of, parameters_of
-from torchqual.record.bits import same_bits, sample_of
+from torchqual.record.bits import checksums, same_bits, sample_of
 from torchqual.record.recording import CallRecord, Update
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LANES = 4093  # a prime, so that the rows of a matrix do not line up with them
 
 
 class State:
@@ -71,17 +67,9 @@ class State:
         self.moved.clear()
 
     def _checksums(self, parameters: dict[str, Tensor]) -> dict[str, int]:
-        sums: dict[torch.device, dict[str, Tensor]] = {}
-        for name, parameter in parameters.items():
-            if (has_storage(parameter) or name in self.untrained) and parameter.itemsize in _INTEGERS:
-                total = _checksum(parameter)
-                sums.setdefault(total.device, {})[name] = total
-        # One wait for each device, not one for each parameter.
-        return {
-            name: total
-            for named in sums.values()
-            for name, total in zip(named, torch.stack(list(named.values())).tolist(), strict=True)
-        }
+        return checksums(
+            {name: each for name, each in parameters.items() if has_storage(each) or name in self.untrained}
+        )
 
     def _weights(
         self, weights_of: Callable[[Any], dict[str, Tensor]], role: str, kept: Mapping[str, Tensor] | None = None
@@ -106,17 +94,3 @@ class State:
         likely = [f"{owner}.{name}" for target in self.targets for owner in (target, target.rpartition(".")[0])]
         others = [full for full in weights if full.endswith(f".{name}")]
         return next((full for full in (*likely, name, *others) if full in weights), None)
-
-
-def _checksum(parameter: Tensor) -> Tensor:
-    """Each lane of elements has a factor of its own. In a plain sum, an optimiser's steps up and down would cancel."""
-    bits = plain_tensor(parameter).resolve_conj().reshape(-1).view(_INTEGERS[parameter.itemsize])
-    whole, rest = bits.split([len(bits) - len(bits) % _LANES, len(bits) % _LANES])
-    lanes = whole.reshape(-1, _LANES).sum(0, dtype=_INTEGERS[max(bits.itemsize, 4)]).long()
-    lanes[: len(rest)] += rest
-    return (lanes * _factors(bits.device)).sum()
-
-
-@functools.cache
-def _factors(device: torch.device) -> Tensor:
-    return (torch.randint(2**62, (_LANES,), generator=torch.Generator().manual_seed(0), device="cpu") | 1).to(device)

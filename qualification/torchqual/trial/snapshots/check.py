@@ -70,7 +70,7 @@ def _incomplete(text: str, call: int | None = None) -> Finding:
 
 def _what_changed(trial: Trial, stored: Description) -> str:
     identity = trial.setup.exact.identity
-    today = {name: value[:DIGITS] for name, value in identity.weights.items()}
+    today = {name: value[:DIGITS] for name, value in trial.started.weights.items()}
     weights = [name for name in today | stored.weights if today.get(name) != stored.weights.get(name)]
     changes = ["the inputs"] if identity.inputs != stored.inputs else []
     if weights:

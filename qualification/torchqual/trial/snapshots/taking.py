@@ -87,7 +87,7 @@ def take_snapshot(trial: Trial, path: Path) -> None:
         values = {name: digest(leaf) for name, leaf in part.items() if not isinstance(leaf, Tensor)}
         kept.append(Call(tensors, values, digest(course_of(call.steps)), choices))
     identity = setup.exact.identity
-    weights = {name: value[:DIGITS] for name, value in identity.weights.items()}
+    weights = {name: value[:DIGITS] for name, value in trial.started.weights.items()}
     device = setup.subject.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     write_snapshot(path, Description(FORMAT, str(torch.__version__), name, identity.inputs, weights, kept), arrays)
