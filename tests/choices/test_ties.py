@@ -4,11 +4,15 @@ import itertools
 
 import pytest
 import torch
-from choosing import boxes_of, experts, nms, precise, scored
-from trials import caveats, declare, judged, kinds, planted, traced, trial
+from choosing import boxes_of, experts, nms, precise, scored, spiking
+from torch.utils.checkpoint import checkpoint
+from trials import CPU, caveats, declare, judged, kinds, planted, traced, trial
 
 from torchqual import Sweep, aoti, inductor
+from torchqual.declare.subject import Subject
 from torchqual.judge import Judgement
+from torchqual.record.bits import same_leaves
+from torchqual.record.reference import record_reference
 from torchqual.trial.sweeps.sweep import Sweeping, sweep
 
 CHOICES = {
@@ -240,6 +244,27 @@ def test_a_gradient_that_is_nearer_to_golden_than_eagers_flips_leave_it_passes()
     declared = declare(lambda: hinge, lambda: [(0.07 * torch.randn(64, 64)).bfloat16()], gradients=True)
     assert not judged(declared, widened()).findings
     assert ("gradients", "gradient") in kinds(judged(declared, widened(margin=1.03)))
+
+
+def test_ties_in_a_surrogate_gradient_raise_no_alarm_and_another_window_fails():
+    def wider(model, example):
+        model.choose = lambda current: spiking(current, window=0.8)
+        return traced(model)
+
+    declared = scored(spiking, rows=200, gradients=True)
+    assert not judged(declared, inductor()).findings
+    assert kinds(judged(declared, wider)) == {("gradients", "gradient")}
+
+
+def test_a_checkpoint_repeats_its_choices_in_golden_too():
+    def checkpointed(current):
+        return checkpoint(spiking, current, use_reentrant=False)
+
+    plain, again = (
+        record_reference(Subject(scored(each, rows=200, gradients=True), CPU)).golden.calls[0].gradients
+        for each in (spiking, checkpointed)
+    )
+    assert same_leaves(plain, again)
 
 
 def test_a_runtime_that_hides_its_routes_gets_a_caveat():

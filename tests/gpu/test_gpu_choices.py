@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from choosing import Experts, Scored, samples
+from choosing import Experts, Scored, samples, spiking
 from projects import UNTIMED, qualify_afresh, write
 from torch import nn
 from trials import caveats, declare, kinds, trial
@@ -47,6 +47,13 @@ def test_a_sampler_is_judged_by_the_parameters_of_its_draws(cuda, variant):
         return variant(model, example)
 
     assert kinds(trial(declared, biased, cuda).judgement) == {("error", "choice")}
+
+
+def test_ties_in_a_surrogate_gradient_raise_no_alarm_on_autograds_own_thread(cuda):
+    declared = declare(
+        lambda: Scored(spiking).to(cuda).bfloat16(), lambda: [torch.randn(200, 32).to(cuda).bfloat16()], gradients=True
+    )
+    assert not trial(declared, inductor(), cuda).judgement.findings
 
 
 def test_training_with_dropout_in_attention_qualifies(cuda):

@@ -115,3 +115,24 @@ def samples(y):
         "photons": torch.poisson(y.exp()),
         "wait": distributions.Gamma(y.float().exp(), 2.0, validate_args=False).sample(),
     }
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, window):
+        context.save_for_backward(x)
+        context.window = window
+        return (x > 0.2).to(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * (context.saved_tensors[0].abs() < context.window), None
+
+
+def spiking(current, window=0.5):
+    potential, spikes = torch.zeros_like(current), 0
+    for _ in range(4):
+        potential = 0.8 * potential + current
+        fired = Spike.apply(potential, window)
+        potential, spikes = potential * (1 - fired), spikes + fired
+    return spikes

@@ -76,6 +76,7 @@ NATIVE_OVERRIDES = Need(
 
 NEEDS: dict[Feature, tuple[Need, ...]] = {
     Feature.TENSORS: (
+        Need("torch", "_C._current_graph_task_id"),
         _TREES,
         Need("torch", "Tensor._version UntypedStorage._cdata"),
         Need("torch._decomp", "decomposition_table"),

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from torchqual._compat.checkpoint import in_backward
 from torchqual._compat.tensors import TorchDispatchMode, named_arguments, operator_name, pytree, writes_in_place
 from torchqual._util.tree import has_storage, host_copy
 from torchqual.record.bits import same_bits, sample_of
@@ -36,12 +37,28 @@ def _site_of(name: str) -> Site | None:
     """None inside a derivative's own formula, where no compiled graph has the same operators."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_PLUMBING):
-        if frame.f_code is torch.autograd.backward.__code__ or frame.f_code is torch.autograd.grad.__code__:
+        if _starts_backward(frame):
             return None
         if frame.f_code.co_name == "forward":  # one of torch's own layers
             break
         frame = frame.f_back
     return frame and Site(name, frame.f_code.co_filename, frame.f_lineno)
+
+
+def _in_users_derivative() -> bool:
+    """As in a surrogate gradient or a hook. The candidate's choices there cannot be read, so golden makes its own."""
+    if torch.is_grad_enabled() or not in_backward():  # a checkpoint's second forward pass has gradients on
+        return False
+    frame: Any = sys._getframe(1)
+    while frame and not _starts_backward(frame):
+        if frame.f_code.co_name == "forward":
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _starts_backward(frame: Any) -> bool:
+    return frame.f_code is torch.autograd.backward.__code__ or frame.f_code is torch.autograd.grad.__code__
 
 
 class _Queues(Generic[T]):
@@ -71,6 +88,7 @@ class _Watching(TorchDispatchMode):
             name.removesuffix("_") in CHOOSING,
             bool(name) and torch.Tag.nondeterministic_seeded in func.tags,
         )
+        chooses = chooses and (draws or not _in_users_derivative())
         if not (chooses or draws) or not (site := _site_of(name.removesuffix("_"))):
             return func(*args, **kwargs)
         in_place = writes_in_place(func)
