@@ -12,6 +12,7 @@ from trials import traced
 from torchqual._util.processes import run_module
 from torchqual._util.processes.forking import ForkServer
 from torchqual.findings import Phase
+from torchqual.record.reference import Reference
 
 
 def test_the_first_build_is_forked_and_runs_beside_golden(tmp_path):
@@ -43,7 +44,7 @@ def test_the_first_build_is_forked_and_runs_beside_golden(tmp_path):
 
 
 @pytest.mark.parametrize("lossy", [False, True], ids=["exact", "lossy"])
-def test_it_compiles_while_eager_runs_and_is_still_judged_at_each_step_of_a_pipeline(tmp_path, lossy):
+def test_it_compiles_once_eager_has_made_a_call_and_is_still_judged_at_each_step(tmp_path, lossy):
     write(
         tmp_path,
         f"""
@@ -59,14 +60,20 @@ def test_it_compiles_while_eager_runs_and_is_still_judged_at_each_step_of_a_pipe
             variants = {{"doubled": cast(torch.bfloat16, noting) if {lossy} else noting}}
 
             def run(self, model, x):
-                while "forking" not in Path("/proc/self/cmdline").read_text() and not Path("built").exists():
-                    time.sleep(0.05)
+                if not Path("prepared").exists():
+                    Path("preparing").mkdir()  # which only one process can do
+                    time.sleep(1)
+                    Path("prepared").touch()
+                elif "forking" not in Path("/proc/self/cmdline").read_text():
+                    while not Path("built").exists():
+                        time.sleep(0.05)
                 return model(x).argmax(-1)
         """,
     )
     ran = qualify(tmp_path, *UNTIMED, children=True)
     assert ran.verdicts == {"doubled": "failed"}
     assert ran.kinds("doubled") == {"error": {"values"}}
+    assert "lossy_unchanged" not in ran.caveats("doubled")
 
 
 @pytest.mark.parametrize(("error", "builds"), [(torch.OutOfMemoryError("no room"), 2), (KeyError("no file"), 1)])
@@ -86,7 +93,9 @@ def test_a_build_that_began_ahead_is_called_off(tasks_of, error, builds):  # noq
             raise error
         return self.model(device)
 
-    result = schedule(fake := Ahead(), tasks_of({"v": traced}, golden=golden), jobs=2)["v"]
+    (task,) = tasks_of({"v": traced}, golden=golden)
+    result = schedule(fake := Ahead(), [task], jobs=2)["v"]
+    assert builds == 1 or any("no room" in note for note in Reference.load(task.reference).notes)
     assert (cancelled, fake.ran("v")) == ([True], [Phase.BUILD] * builds)
     assert (result.breakdown and result.breakdown.kind) == (None if builds == 2 else "eager")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from trials import CPU, Net, declare, traced
 
-from torchqual import Variant
+from torchqual import Bounds, Lossy, Variant
 from torchqual.execute.executors import Executor
 from torchqual.execute.job import Folders, Location
 from torchqual.execute.pool import Pool
@@ -268,3 +268,8 @@ def test_an_eager_side_that_breaks_is_incomplete_and_its_place_is_named(tasks_of
     breakdown = schedule(Fake(), [task], jobs=1)["v"].breakdown
     assert (breakdown.kind, breakdown.status) == ("eager", "incomplete")
     assert named in breakdown.text
+
+
+def test_a_lossy_step_that_raises_is_named(tasks_of):
+    variant = Variant(traced, lossy=Lossy(lambda model: {}["scale"], Bounds(mean=1)))
+    assert "lossy step" in schedule(Fake(), tasks_of({"v": variant}), jobs=1)["v"].breakdown.text

@@ -1,6 +1,8 @@
 """A run's first build starts while its reference is still being recorded. Files tell it how far that has come."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import torch
 from torchqual.execute.job import Job
 from torchqual.record.reference import Listener, Reference
 
-LOADED, OUTLINE = ".loaded", ".outline"
+CALLED, OUTLINE = ".called", ".outline"
 COPIES = 3.5
 """Of eager's memory, that golden and a build need side by side."""
 
@@ -26,11 +28,13 @@ class Signals(Listener):
 
     @property
     def sent(self) -> bool:
-        return self.reference.with_suffix(LOADED).exists()
+        return self.reference.with_suffix(CALLED).exists()
 
-    def loaded(self) -> None:
-        if self._has_room():
-            self.reference.with_suffix(LOADED).touch()
+    @contextmanager
+    def around_call(self, number: int) -> Iterator[None]:
+        yield
+        if not self.sent and self._has_room():
+            self.reference.with_suffix(CALLED).touch()
 
     def outlined(self, outline: Reference) -> None:
         if self.is_own and self.sent and self._has_room():
@@ -40,9 +44,9 @@ class Signals(Listener):
         return self.device.type != "cuda" or COPIES * torch.cuda.max_memory_allocated(self.device) <= self.room
 
 
-def await_model(job: Job) -> None:
-    """The first `model` may download or write what later ones read."""
-    _wait_for(job, job.reference.with_suffix(LOADED), job.reference)
+def await_first_call(job: Job) -> None:
+    """The first `model`, `inputs` or `run` may download or write what later ones read."""
+    _wait_for(job, job.reference.with_suffix(CALLED), job.reference)
 
 
 def await_reference(job: Job, *, whole: bool) -> Reference:

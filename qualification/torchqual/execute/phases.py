@@ -231,10 +231,9 @@ def _build_remarks(job: Job, started: Started, dropped: list[str], passed_over: 
 def _judge_lossy_step(work: PhaseWork, setup: Setup) -> None:
     if lossy := setup.variant.lossy:
         work.enter(Stage("judging the lossy step"))
-        judgement, stepped = (
-            Judgement(),
-            Stepped(setup.reference.eager, setup.exact.eager, lossy.budget, setup.subject.device),
-        )
+        judgement, own, exact = Judgement(), setup.reference, setup.exact
+        changed = own.identity.weights != exact.identity.weights
+        stepped = Stepped(own.eager, exact.eager, lossy.budget, setup.subject.device, changes_weights=changed)
         judgement.run(lossy_budget, stepped)
         work.result.measured.lossy = [output_figures(each) for each in stepped.measured]
         work.result.measured.lossy_metrics = stepped.values or None

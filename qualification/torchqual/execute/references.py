@@ -14,6 +14,7 @@ from torchqual._util.errors import DeclarationError, UnsupportedTorchError, firs
 from torchqual._util.turns import device_lock, sharing_device
 from torchqual.declare.declaration import check_declaration
 from torchqual.declare.subject import Step, Subject
+from torchqual.declare.variant import apply_step
 from torchqual.execute.head_start import Signals
 from torchqual.execute.job import Job
 from torchqual.execute.pool import Pool
@@ -82,6 +83,8 @@ def _what_raised(error: BaseException, subject: Subject) -> str:
     if isinstance(error, ModelError):
         return f"the eager side raised {error}" + (f" in call {error.call}" if error.call else "")
     running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if apply_step.__code__ in running:
+        return f"the lossy step raised {first_line(error)}"
     for member in ("golden", "model", "inputs"):
         if getattr(inspect.unwrap(getattr(subject.declared, member)), "__code__", None) in running:
             return f"`{member}` raised {first_line(error)}"
@@ -96,6 +99,7 @@ def _raised_in_backward(error: BaseException) -> bool:
 def _record(task: Task, subject: Subject, pool: Pool | None, step: Step, full: Reference | None) -> Reference:
     """Beside the running builds, and again without them if memory ran out, which may have cost the golden."""
     with sharing_device(device_lock(task.folders.own, subject.device)):
+        notes = []
         if pool and pool.busy:
             is_own = step is check_declaration(task.declared, task.variant).step
             before, signals = memory_errors(subject.device), Signals(task.reference, subject.device, pool.room, is_own)
@@ -106,10 +110,13 @@ def _record(task: Task, subject: Subject, pool: Pool | None, step: Step, full: R
                 if memory_errors(subject.device) == before or (alone and not signals.sent):
                     return reference
                 del reference
-            except RuntimeError:  # which is how CUDA's libraries run out of memory too
+            except RuntimeError as error:  # which is how CUDA's libraries run out of memory too
                 if alone and not signals.sent:
                     raise
+                notes.append(f"beside a build, {_what_raised(error, subject)}; alone it did not")
             release_memory()
             pool.call_off()
             pool.drain()
-        return record_reference(with_replay(subject, task.folders.shared), step, full)
+        reference = record_reference(with_replay(subject, task.folders.shared), step, full)
+        reference.notes += notes
+        return reference

@@ -13,7 +13,7 @@ from torchqual._util.files import write_pickle
 from torchqual.declare.declaration import Declaration, check_declaration
 from torchqual.declare.subject import Subject
 from torchqual.declare.variant import Variant
-from torchqual.execute.head_start import await_model, await_reference
+from torchqual.execute.head_start import await_first_call, await_reference
 from torchqual.execute.job import Job
 from torchqual.execute.result import PhaseResult
 from torchqual.findings import Finding, Kind, Status
@@ -37,7 +37,7 @@ def load_setup(job: Job, declared: type[Declaration]) -> Setup:
         own = await_reference(job, whole=whole)
         return own, Reference.load(job.folders.exact_reference) if variant.lossy else own
 
-    await_model(job)
+    await_first_call(job)
     subject, is_recorded = with_replay(subject, job.folders.shared), job.reference.exists()
     # Only eager can show whether the inputs may require gradients, which a package is built for.
     reference, exact = references(is_recorded) if is_recorded or declared.gradients else (Reference.unknown(),) * 2

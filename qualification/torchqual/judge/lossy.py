@@ -28,6 +28,7 @@ class Stepped:
     device: torch.device
     all_inputs: bool = True
     """A metric speaks of all the declared inputs, so one further input is not held to it."""
+    changes_weights: bool = False
     measured: list[Measurement] = field(default_factory=list, init=False)
     values: list[MetricValue] = field(default_factory=list, init=False)
 
@@ -51,7 +52,12 @@ def lossy_budget(stepped: Stepped) -> Iterator[Remark]:
         findings += scoring.findings(ID)
         stepped.values = scoring.values
     yield from (replace(finding, text=f"the lossy step alone, in eager: {finding.text}") for finding in findings)
-    if all(same_leaves(ours.outputs, theirs.outputs) for ours, theirs in pairs):
+    # Labels that all agree are no sign of an idle step.
+    has_floats = any(
+        each.is_floating_point() for call in stepped.exact.calls for each in call.outputs.tensors().values()
+    )
+    same = all(same_leaves(ours.outputs, theirs.outputs) for ours, theirs in pairs)
+    if same and (has_floats or not stepped.changes_weights):
         yield Caveat(
             CaveatKind.LOSSY_UNCHANGED, "the lossy step changes no bit of any output; does it match any layer?"
         )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -148,8 +148,9 @@ class Reference:
 class Listener:
     """Hears how far the recording of a reference has come."""
 
-    def loaded(self) -> None:
-        """`model` has returned for the first time."""
+    def around_call(self, number: int) -> AbstractContextManager[object]:
+        """For each call of eager's first run."""
+        return nullcontext()
 
     def outlined(self, outline: Reference) -> None:
         """Only golden is left."""
@@ -192,10 +193,9 @@ def _record(subject: Subject, step: Step, listener: Listener, full_golden: Recor
         torch.cuda.reset_peak_memory_stats(subject.device)
     side = subject.side(step)
     calls = side.calls()
-    listener.loaded()
     identity, compiled = Identity.of(side, calls), holds_compiled_module(side.model)
     for_golden = golden_step(side, step)
-    reference, boundary, dtype = _eager(side, calls, count_operators=True)
+    reference, boundary, dtype = _eager(side, calls, count_operators=True, listener=listener)
     reference.identity, reference.input_gradients = identity, subject.input_gradients
     reference.peak_bytes = torch.cuda.max_memory_allocated(subject.device) if on_gpu else 0
     del side, calls
@@ -297,12 +297,21 @@ def _eager(
     count_operators: bool = False,
     guides: Mapping[tuple[int, int], Guide] | None = None,
     instead: StepsByCall | None = None,
+    listener: Listener | None = None,
 ) -> tuple[Reference, Boundary, torch.dtype]:
     boundary, targets, device = Boundary(), side.subject.targets, side.subject.device
     dtype = working_dtype(side.model, targets, calls)
     watcher = watching_eager(side, guides) if side.subject.watched else None
     with boundary.listening(side.model, targets, device):
-        recording = observe(side, calls, plan=plan, count_operators=count_operators, watcher=watcher, instead=instead)
+        recording = observe(
+            side,
+            calls,
+            plan=plan,
+            count_operators=count_operators,
+            around_call=(listener or Listener()).around_call,
+            watcher=watcher,
+            instead=instead,
+        )
     precision = working_precision(side.model, dtype, boundary, device)
     if (boundary.autocast or dtype).itemsize >= 4 and quantises_activations(side):
         precision = for_quantised_activations(precision)
