@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.serialization import config as serialization
 
+from torchqual._util.pages import advise
 from torchqual._util.tree import has_storage
 
 LEAST_BYTES = 2**20
@@ -106,6 +107,4 @@ def _noted(storage: Any) -> Any:
 def _drop_pages(storage: UntypedStorage | None) -> None:
     """The next read finds them in the file again."""
     if storage is not None:
-        start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
-        length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)

@@ -13,8 +13,6 @@ from filelock import FileLock, Timeout
 from torchqual._compat.dynamo import compiler_imported
 from torchqual._util import spill
 from torchqual._util.devices import release_memory
-from torchqual._util.errors import DeclarationError
-from torchqual._util.hashing import hash_tensor, hash_tree
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Flat, has_storage
 from torchqual._util.turns import PATIENCE_S
@@ -24,7 +22,7 @@ from torchqual.declare.declaration import Declaration
 from torchqual.declare.subject import Side, Step, Subject
 from torchqual.declare.target import Arguments, weights_of
 from torchqual.findings import Kind
-from torchqual.record.bits import checksums, same_leaves
+from torchqual.record.bits import same_leaves
 from torchqual.record.choices.modes import Guide
 from torchqual.record.choices.steps import course_of
 from torchqual.record.choices.tally import SiteResult, Tally
@@ -33,39 +31,11 @@ from torchqual.record.draws import Draws, record_draws
 from torchqual.record.drift import differs_only_by_chance
 from torchqual.record.evidence import Watch, holds_compiled_module
 from torchqual.record.golden import Boundary, run_golden, working_dtype, working_precision
+from torchqual.record.identity import Identity
 from torchqual.record.observe import ModelError, StepsByCall, observe
 from torchqual.record.quantisation import quantises_activations
 from torchqual.record.recording import CallRecord, Recording
 from torchqual.record.watching import following_eager, watch_again, watching_eager
-
-
-@dataclass
-class Identity:
-    """By which two sides are known to start from the same place."""
-
-    weights: dict[str, object]
-    inputs: str
-
-    @classmethod
-    def of(cls, side: Side, calls: list[Arguments]) -> "Identity":
-        weights = weights_of(side.model)
-        sums = checksums({name: each for name, each in weights.items() if has_storage(each)})
-        found: dict[str, object] = {
-            name: (each.dtype, tuple(each.shape), sums[name]) if name in sums else hash_tensor(each)
-            for name, each in weights.items()
-        }
-        return cls(found, hash_tree(calls))
-
-    def require(self, other: "Identity", between: str) -> None:
-        differing = [name for name in self.weights | other.weights if self.weights.get(name) != other.weights.get(name)]
-        cure = "torch, NumPy and `random` are seeded first, so look for a generator, clock or shared object of its own"
-        if differing:
-            raise DeclarationError(
-                f"`model` gave different weights {between} ({differing[0]}, {len(differing)} in all); "
-                f"build a new model from the same weights each time: {cure}"
-            )
-        if self.inputs != other.inputs:
-            raise DeclarationError(f"`inputs` gave different inputs {between}; make them the same each time: {cure}")
 
 
 @dataclass

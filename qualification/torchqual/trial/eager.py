@@ -14,8 +14,8 @@ from torchqual.declare.target import Arguments, parameters_of
 from torchqual.record.observe import ModelError, observe
 from torchqual.record.recording import Recording
 from torchqual.record.reference import Reference, golden_step, reference_for
-from torchqual.record.summation import RunningSums
 from torchqual.trial.choices.following import Followed, Lead, follow
+from torchqual.trial.summation import RunningSums
 
 NOISE_DRAWS = 6
 

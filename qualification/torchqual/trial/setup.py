@@ -15,8 +15,9 @@ from torchqual.declare.target import Arguments, weights_of
 from torchqual.declare.variant import Example, Variant
 from torchqual.findings import Basis, CheckId, Finding, Note
 from torchqual.judge import Judgement, Sides, judge
+from torchqual.record.identity import Identity
 from torchqual.record.recording import Recording
-from torchqual.record.reference import Identity, Reference
+from torchqual.record.reference import Reference
 from torchqual.report.measured import Start
 from torchqual.trial.candidate import Candidate
 from torchqual.trial.choices.reading import lead_of

@@ -1,12 +1,13 @@
 """The values and the memory of any kind of tensor."""
 
-import ctypes
 import mmap
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchqual._util.pages import advise
 
 HUGE_PAGE = 2**21
 LARGEST_DENSE = 2**28
@@ -19,8 +20,7 @@ def host_copy(tensor: Tensor) -> Tensor:
         return tensor.to("cpu", copy=True)
     # Filling new memory takes several times as long in small pages, one fault each.
     copy = torch.empty_like(tensor, device="cpu")
-    start = copy.data_ptr() - copy.data_ptr() % mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(copy.nbytes), mmap.MADV_HUGEPAGE)
+    advise(copy.data_ptr(), copy.nbytes, mmap.MADV_HUGEPAGE)
     return copy.copy_(tensor)
 
 
