@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ PATH_OPTIONS = (
 )
 INFORMING = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "markers", "cacheshow")
 """Options with which nothing is run."""
+LAST = pytest.StashKey[ExitStack]()
+"""Closed after the clean-ups of pytest's own plugins."""
 
 
 def _is_qualification(obj: object) -> bool:
@@ -74,6 +76,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add_options(parser)
     # This is the only hook that runs before the command line can be refused.
     if (config := pluginmanager.get_plugin("pytestconfig")) and not pluginmanager.has_plugin(HOST):
+        config.add_cleanup(config.stash.setdefault(LAST, ExitStack()).close)
         config.add_cleanup(lambda: earlier.replace_unless_accounted_for(config))
 
 
@@ -175,9 +178,11 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     config = session.config
     stopping = session.testsfailed and not config.option.continue_on_collection_errors
     if RECORDER in config.stash and _collected(config) and not stopping:
+        from torchqual._util.devices import frozen_heap
         from torchqual.plugin.run import Run
 
         with Run.of(config).building(session.items) as config.stash[RECORDER].jobs:
+            config.stash[LAST].enter_context(frozen_heap())  # pytest too collects garbage as it ends
             return (yield)
     return (yield)
 

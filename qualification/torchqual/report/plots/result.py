@@ -65,6 +65,10 @@ def distribution(picture: Picture) -> str | None:
             ylim=(0.6, None),
         )
         axes.minorticks_off()
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(
+                "{x:g}"
+            )  # powers of ten would load a typesetter, which takes as long as six charts
 
     return chart(draw)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
-import hypothesis
 import torch
 from torch import Tensor
 
@@ -123,6 +122,8 @@ class Search:
         return self._probe(_describe(call), call)
 
     def _draw_whole_inputs(self) -> Failure | None:
+        import hypothesis  # slow to import, and only a declared strategy needs it
+
         found: list[Failure] = []
         limit = self._probes + self.sweep.examples + 5 * SHRINK_TRIALS
 
