@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchqual._util.sampling import sample_step
 from torchqual._util.tree.tensors import as_real
 from torchqual.comparison.measure import block_size
 from torchqual.findings import Basis, Limit
@@ -46,8 +47,7 @@ class Envelope:
         actual, written, wide = map(_real, (actual, written, wide))
         self.rounding, self.shape, self.dtype = rounding, actual.shape, actual.dtype
         self.working = torch.float32 if max(wide.itemsize, 4) == 4 and actual.is_floating_point() else torch.float64
-        # An odd step, so that it does not keep to the same few columns.
-        sample = torch.arange(0, actual.numel(), actual.numel() // SAMPLE | 1, device=actual.device)
+        sample = torch.arange(0, actual.numel(), sample_step(actual.numel(), SAMPLE), device=actual.device)
         self.sampled = len(sample)
         self.places = (
             sample if self.sampled == actual.numel() else torch.cat([sample, *self._suspects(actual, written, wide)])
@@ -60,10 +60,9 @@ class Envelope:
         self.shaken_gains: list[Tensor] = []
         wide = self.wide[: self.sampled]
         size = wide.abs().nan_to_num_(0, 0, 0)
+        typical = size[:: sample_step(len(size), 4096)].median()
         # Each element counts about equally, however large.
-        self.weights = (
-            wide.sign().nan_to_num_(0) * wide.isfinite() / (size + size[:: len(size) // 4096 | 1].median() + 1e-30)
-        )
+        self.weights = wide.sign().nan_to_num_(0) * wide.isfinite() / (size + typical + 1e-30)
         self.total = (self.weights.abs() * size).sum().clamp_min(1e-30)
 
     def widen(self, shaken: Tensor) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqual._util.sampling import sample_step
 from torchqual.comparison.spread import BIN_SHIFT, BINS, TILE, Reduced, Sums
 
 LEAST_ELEMENTS, LEAST_SIDE = 2**24, 64
@@ -58,8 +59,7 @@ class Tails:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.count = tensors[0].numel()
-        # An odd step, so that it does not keep to the same few columns.
-        sample = [each.view(-1)[:: self.count // SAMPLE | 1] for each in tensors]
+        sample = [each.view(-1)[:: sample_step(self.count, SAMPLE)] for each in tensors]
         self.sampled = _counts(_quantities(*sample)[1:].abs_())
         self.floors = (self.sampled.cumsum(1) <= (1 - TAIL) * len(sample[0])).sum(1).clamp_(min=1).int()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchqual._util.sampling import sample_step
 from torchqual._util.spill import page_out
 from torchqual._util.tree import Flat, plain_tensor
 
@@ -37,8 +38,7 @@ def same_leaves(one: Flat, other: Flat) -> bool:
 def sample_of(tensor: Tensor, count: int = SAMPLE) -> Tensor:
     """About `count` evenly spread elements, or all of a smaller tensor."""
     whole = plain_tensor(tensor).reshape(-1)
-    # An odd step, so that it does not keep to the same few columns.
-    return whole[:: whole.numel() // count | 1]
+    return whole[:: sample_step(whole.numel(), count)]
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
