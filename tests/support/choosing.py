@@ -136,3 +136,9 @@ def spiking(current, window=0.5):
         fired = Spike.apply(potential, window)
         potential, spikes = potential * (1 - fired), spikes + fired
     return spikes
+
+
+def rounding_otherwise(model):
+    """For `precise`: each layer is as noisy as in eager, but independently of it."""
+    for layer in model.scores:
+        layer.register_forward_hook(lambda _, __, y: (y * 1.37).bfloat16().float() / 1.37)

@@ -59,6 +59,10 @@ class Choice(ABC):
     def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """And their sizes, both shaped as `chosen`."""
 
+    def axes(self) -> dict[int, int]:
+        """The lengths of those on which one line of scores holds all that decides a result, counted from the last."""
+        return {}
+
     def result(self, chosen: Tensor) -> Any:
         """What the operator returns, had it chosen so."""
         return torch.empty_like(self.chosen).copy_(chosen)
@@ -122,6 +126,9 @@ class Ranking(Choice):
     def scores(self) -> dict[str, Scores]:
         return {SCORES: Scores(self.given, self.given)}
 
+    def axes(self) -> dict[int, int]:
+        return {self._axis % self.given.ndim - self.given.ndim: self.given.shape[self._axis]}
+
     def result(self, chosen: Tensor) -> Any:
         indices = super().result(chosen)
         if isinstance(self.own, Tensor):
@@ -182,6 +189,9 @@ class Threshold(Choice):
         right = widened(self.right) if isinstance(self.right, Tensor) else left.new_tensor(float(self.right))
         return {SCORES: Scores(left - right, torch.maximum(left.abs(), right.abs()))}
 
+    def axes(self) -> dict[int, int]:
+        return dict(enumerate(self.shape, -len(self.shape)))
+
     def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         values, sizes = self.scores()[SCORES]
         gaps = torch.where(chosen == self.chosen, 0, values.abs().nan_to_num(math.inf, math.inf))
@@ -210,6 +220,9 @@ class Rounding(Choice):
     def scores(self) -> dict[str, Scores]:
         return {SCORES: Scores(self.given, self.given)}
 
+    def axes(self) -> dict[int, int]:
+        return dict(enumerate(self.shape, -len(self.shape)))
+
     def gaps(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         scores = widened(self.given)
         results = chosen.to(scores.dtype)
@@ -237,6 +250,9 @@ class Search(Rounding):
     def scores(self) -> dict[str, Scores]:
         both = torch.cat([widened(each).reshape(-1) for each in (self.given, self.edges)])
         return {SCORES: Scores(both, both)}
+
+    def axes(self) -> dict[int, int]:
+        return {}
 
     def _between(self, result: Tensor) -> tuple[Tensor, Tensor]:
         edges = torch.nn.functional.pad(self.edges.to(result), (1, 1), value=math.inf)

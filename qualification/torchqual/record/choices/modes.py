@@ -17,6 +17,7 @@ from torchqual._util.tree import has_storage, host_copy
 from torchqual.record.bits import same_bits, sample_of
 from torchqual.record.choices.hints import Hints, fingerprint
 from torchqual.record.choices.kinds import Choice, Parameters, Rounding
+from torchqual.record.choices.lines import sample_lines
 from torchqual.record.choices.operators import CHOOSING, choice_of, parameter_of
 from torchqual.record.choices.tally import SAMPLE, Tally
 from torchqual.record.choices.trace import Key, Made, Site, Trace
@@ -164,6 +165,7 @@ class EagerChoices(_Watching):
         led = self._led(key, choice)
         other = None if led is None or same_bits(led, choice.chosen) else led
         scores = {family: host_copy(sample_of(each.values, SAMPLE)) for family, each in choice.scores().items()}
+        lines = {} if other is None else sample_lines(choice, other)
         own = host_copy(choice.chosen)
         chosen = own if other is None else host_copy(other)
         self.trace.made.append(
@@ -172,6 +174,7 @@ class EagerChoices(_Watching):
                 chosen,
                 None if other is None else own,
                 scores,
+                lines,
                 choice.eps,
                 self.in_target(),
                 led is not None,

@@ -11,7 +11,8 @@ from torch import Tensor
 from torchqual.comparison.rule import most_flips, room
 from torchqual.findings import Basis, Limit
 from torchqual.record.bits import sample_of
-from torchqual.record.choices.kinds import Choice, Gaps, differing, widened
+from torchqual.record.choices.kinds import SCORES, Choice, Gaps, differing, widened
+from torchqual.record.choices.lines import Lines
 from torchqual.record.choices.trace import Made, Site
 
 SAMPLE = 2**18
@@ -51,6 +52,8 @@ class _Flips(NamedTuple):
     found: Gaps
     shape: tuple[int, ...]
     call: tuple[int, int]
+    lines: dict[int, Tensor]
+    """By axis, the size of the line on which each lies."""
 
 
 def _octaves(sizes: Tensor) -> Tensor:
@@ -67,7 +70,8 @@ class _Noise:
         octaves = _octaves(sizes)
         noise = (eager.double() - golden.cpu().double()).abs().nan_to_num(0, 0, 0)
         noise = noise.masked_fill(octaves == HIGHEST - LOWEST, 0)
-        for sums, values in ((self.count, torch.ones_like(noise)), (self.total, noise), (self.squares, noise.square())):
+        # Exact scores, such as ReLU's zeros, are no samples of the noise.
+        for sums, values in ((self.count, noise.sign()), (self.total, noise), (self.squares, noise.square())):
             sums.index_add_(0, octaves, values)
         self.largest.scatter_reduce_(0, octaves, noise, "amax")
 
@@ -85,6 +89,11 @@ class _Noise:
             typical[octave] = widening * self.squares[peers].sum() / self.total[peers].sum().clamp_min(1e-300)
         return largest[octaves], typical[octaves]
 
+    def relative(self) -> float:
+        """The largest noise as a share of its score, among the large scores that have half of all the noise."""
+        large = self.total.cumsum(0) >= self.total.sum() / 2
+        return float((self.largest / 2.0 ** torch.arange(LOWEST, HIGHEST + 1))[large].max())
+
 
 @dataclass
 class _Site:
@@ -92,6 +101,8 @@ class _Site:
 
     noise: dict[str, _Noise] = field(default_factory=lambda: defaultdict(_Noise))
     flips: dict[str, list[_Flips]] = field(default_factory=lambda: defaultdict(list))
+    line_noise: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """By axis, that of the sampled lines, each as a share of its size."""
     choices: int = 0
     flipped: int = 0
     flat: Counter[tuple[int, int]] = field(default_factory=Counter)
@@ -128,8 +139,14 @@ class Tally:
             if (flat := golden.on_a_plateau(chosen, made.eps)) is not None:
                 against_both = differing(chosen, own) & differing(chosen, golden.chosen)
                 site.flat += Counter({call: int((flat & against_both).sum())})
+            sizes = {}
+            for axis, sample in made.lines.items():
+                lines = Lines(golden, axis)
+                site.line_noise[axis] += lines.relative_noise(sample).tolist()
+                sizes[axis] = lines.sizes[lines.through(found[SCORES].places)].cpu()
             for family, gaps in found.items():
-                site.flips[family].append(_Flips(Gaps(*(each.cpu() for each in gaps)), tuple(chosen.shape), call))
+                on_host = Gaps(*(each.cpu() for each in gaps))
+                site.flips[family].append(_Flips(on_host, tuple(chosen.shape), call, sizes))
 
     def add_unmatched(self, made: Made, call: tuple[int, int]) -> None:
         if made.own is not None:
@@ -148,7 +165,7 @@ def _result(name: Site, site: _Site) -> SiteResult:
             continue
         largest, typical = site.noise[family].of_peers(sizes)
         last_place = site.eps * sizes.double().nan_to_num(0, 0, 0) * bool(site.noise[family].largest.any())
-        allowed = torch.maximum(GAP * largest, last_place)
+        allowed = torch.maximum(GAP * torch.minimum(largest, _noise_of_lines(site, family)), last_place)
         used = (gaps / allowed).nan_to_num(0, math.inf)
         shares += used[used <= 1].float().histc(BINS, 0, 1)
         wrong = wrong or _too_far(flips, gaps, allowed, used)
@@ -158,6 +175,18 @@ def _result(name: Site, site: _Site) -> SiteResult:
     return SiteResult(
         name, site.choices, site.flipped, shares.int().tolist(), site.in_doubt, site.in_target, site.led, wrong
     )
+
+
+def _noise_of_lines(site: _Site, family: str) -> Tensor:
+    """For each flip, what the size of its smallest line leaves room for. Its peers may be near zero in larger lines."""
+    least = site.noise[family].relative()
+    shares = {axis: max(least, room(len(each)) * max(each)) for axis, each in site.line_noise.items() if each}
+    limits = []
+    for run in site.flips[family]:
+        limits.append(torch.full_like(run.found.gaps, math.inf, dtype=torch.float64))
+        for axis in run.lines.keys() & shares.keys():
+            limits[-1] = limits[-1].fmin(shares[axis] * run.lines[axis])
+    return torch.cat(limits)
 
 
 def _too_far(flips: list[_Flips], gaps: Tensor, allowed: Tensor, used: Tensor) -> Wrong | None:

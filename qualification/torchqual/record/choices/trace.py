@@ -24,6 +24,13 @@ Key = tuple[Site, tuple[int, ...]]
 """With the shape. Another precision may take another path, so two runs are not matched by position alone."""
 
 
+class LineSample(NamedTuple):
+    """Some of eager's rows or channels of scores, whole."""
+
+    numbers: Tensor
+    scores: Tensor
+
+
 class Made(NamedTuple):
     """One run of an operator that chooses."""
 
@@ -33,6 +40,8 @@ class Made(NamedTuple):
     """What eager would have chosen, where that is something else."""
     scores: dict[str, Tensor]
     """Samples of them."""
+    lines: dict[int, LineSample]
+    """By axis, where `own` is something else."""
     eps: float
     in_target: bool
     led: bool

@@ -1,0 +1,84 @@
+"""Each choice is judged by the noise of its own scores, and not by that of larger or of exact ones."""
+
+import pytest
+import torch
+from choosing import Scored, precise, rounding_otherwise, scored
+from trials import declare, judged, kinds
+
+from torchqual import inductor
+from torchqual.record.bits import sample_of
+
+SMALL = 7
+
+
+def one_small_row(y):
+    return y * torch.where(torch.arange(len(y)) == SMALL, 1 / 300, 1).to(y)[:, None]
+
+
+def one_small_channel(y):
+    return one_small_row(y.T).T
+
+
+def in_that_row(fault):
+    return lambda chosen: chosen.index_copy(0, torch.tensor([SMALL]), fault(chosen[SMALL, None]))
+
+
+def a_few_in_that_channel(fault):
+    return lambda chosen: torch.cat([in_that_row(fault)(chosen[:4].T).T, chosen[4:]])
+
+
+@pytest.mark.parametrize(
+    ("choose", "fault"),
+    [
+        (lambda y: one_small_row(y).argmax(-1), in_that_row(lambda label: (label + 1) % 19)),
+        (lambda y: one_small_row(y).T.argmin(0), in_that_row(lambda label: (label + 1) % 19)),
+        (lambda y: one_small_row(y).topk(5).indices, in_that_row(lambda labels: labels.flip(-1))),
+        (lambda y: one_small_row(y) > 0, in_that_row(torch.logical_not)),
+        (lambda y: one_small_channel(y) > 0, a_few_in_that_channel(torch.logical_not)),
+        (lambda y: one_small_channel(y).sign().long(), a_few_in_that_channel(torch.neg)),
+    ],
+    ids=["label", "other axis", "ranking", "row of a mask", "channel of a mask", "sign"],
+)
+def test_a_wrong_choice_among_far_smaller_scores_is_no_tie(choose, fault):
+    declared = scored(choose, rows=1024)
+    right = judged(declared, precise(change=rounding_otherwise))
+    assert not right.findings
+    assert right.ties.admitted
+    assert kinds(judged(declared, precise(fault, rounding_otherwise))) == {("error", "choice")}
+
+
+def test_a_real_compile_of_rows_of_every_size_passes():
+    def labels(y):
+        return (y * torch.logspace(-4, 0, len(y))[:, None].to(y)).topk(3).indices
+
+    right = judged(scored(labels), inductor())
+    assert not right.findings
+    assert right.ties.admitted
+
+
+@pytest.mark.parametrize(
+    ("choose", "rows", "seed"),
+    [
+        (lambda y: y[:, :1] * y[:, 1:] > 0, 4096, 0),
+        (lambda y: ((6 * y).softmax(-1) * y.flip(-1)).argsort(-1), 4096, 0),
+        (lambda y: y[:, :1].expand(-1, 32) > 0, 4096, 0),
+        (lambda y: (y - 0.5).relu() > 1e-3, 20, 7),
+        (lambda y: y * torch.logspace(-4, 0, 19).to(y) > 0, 4096, 0),
+    ],
+    ids=["a gate near zero", "one large weight", "flat rows", "mostly exact zeros", "a sample of one column"],
+)
+def test_scores_that_are_small_by_chance_keep_the_noise_of_their_terms(choose, rows, seed):
+    def model():
+        torch.manual_seed(seed)
+        return Scored(choose).bfloat16()
+
+    inputs = [torch.randn(rows, 32, generator=torch.Generator().manual_seed(seed)).bfloat16()]
+    right = judged(declare(model, lambda: inputs), precise(change=rounding_otherwise))
+    assert not right.findings
+    assert right.ties.admitted
+
+
+@pytest.mark.parametrize("width", [2, 3, 19, 21, 768])
+def test_a_sample_meets_every_column(width):
+    for rows in (4096, 3 * 4096 // width, 3 * 4096):
+        assert len(sample_of(torch.arange(width).expand(rows, -1)).unique()) == width
