@@ -78,6 +78,28 @@ def test_scores_that_are_small_by_chance_keep_the_noise_of_their_terms(choose, r
     assert right.ties.admitted
 
 
+def comparing_with(moved):
+    """A kernel that widens the scores and leaves the number as it is, as torch 2.11's do."""
+
+    def change(graph):
+        for node in [each for each in graph.nodes if each.target is torch.ops.aten.ge.Scalar]:
+            with graph.inserting_before(node):
+                wide = graph.call_function(torch.ops.prims.convert_element_type.default, (node.args[0], torch.float32))
+            node.args = wide, node.args[1] * moved
+
+    return inductor(options={"post_grad_custom_post_pass": change})
+
+
+@pytest.mark.internals
+def test_a_threshold_that_16_bits_cannot_hold_may_be_rounded_or_not():
+    def counts(y):
+        return (y >= 0.7).sum(-1), torch.where(y @ (300 * torch.eye(19).to(y)) >= 301, y + 1, 0)
+
+    declared = scored(counts)
+    assert not judged(declared, comparing_with(1)).findings
+    assert ("kernels", "kernel") in kinds(judged(declared, comparing_with(1.02)))
+
+
 @pytest.mark.parametrize("width", [2, 3, 19, 21, 768])
 def test_a_sample_meets_every_column(width):
     for rows in (4096, 3 * 4096 // width, 3 * 4096):

@@ -24,13 +24,14 @@ def applies(step: Step) -> bool:
 
 def call(step: Step, args: Sequence[Any], kwargs: Mapping[str, Any], high: torch.dtype) -> Any:
     function = function_of(step.operator)
-    floats = {
-        each.dtype
-        for each in pytree.tree_leaves((args, kwargs))
-        if isinstance(each, Tensor) and each.is_floating_point()
-    }
+    leaves = pytree.tree_leaves((args, kwargs))
+    floats = {each.dtype for each in leaves if isinstance(each, Tensor) and each.is_floating_point()}
+    # In `x > 0.2`, eager rounds the number to the tensor's dtype, and a kernel need not.
+    is_pointwise = role_of(step) is Role.CHOOSES and torch.Tag.pointwise in function.tags
+    has_number = is_pointwise and any(isinstance(each, int | float) for each in leaves)
+    rounds = len(floats) > 1 or has_number or "rounding_mode" in kwargs
     # An embedding's whole table need not be cast up for a few of its rows.
-    exact = role_of(step) in (Role.MOVES, Role.CHOOSES) and len(floats) < 2 and "rounding_mode" not in kwargs
+    exact = role_of(step) in (Role.MOVES, Role.CHOOSES) and not rounds
 
     def widen(value: Any) -> Any:
         dtype = value.dtype if isinstance(value, Tensor) else value
