@@ -65,14 +65,14 @@ def test_renamed_checkpoint_keys_get_a_caveat():
 
 
 class Tally(nn.Module):
-    def __init__(self):
+    def __init__(self, skips=True):
         super().__init__()
-        self.history = []
+        self.history, self.skips = [], skips
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
         self.total += x.sum() * self.gain
-        if not torch.compiler.is_exporting():
+        if not (self.skips and torch.compiler.is_exporting()):  # which on torch 2.11 holds in torch.compile too
             self.remember()
         return x.sin()
 
@@ -86,7 +86,7 @@ class Tally(nn.Module):
 def test_a_package_shows_its_buffers_and_loses_python_state():
     found = trial(declare(Tally), aoti())
     assert (kinds(found.judgement), caveats(found.judgement)) == (set(), {"python_state_lost"})
-    assert not caveats(judged(declare(Tally), QUICK))
+    assert not caveats(judged(declare(lambda: Tally(skips=False)), QUICK))
 
     def same_package(model, example):
         return aoti()(Tally(), example)

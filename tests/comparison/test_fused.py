@@ -1,6 +1,5 @@
 """The comparison's GPU kernel, in Triton's interpreter. tests/gpu runs the same cases on a GPU."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -19,7 +18,7 @@ assert_a_wrong_kernel_is_set_aside(sides((64, 64), torch.float16, "cpu"), "cpu")
 
 
 @pytest.mark.internals  # only the newest torch brings Triton to CI
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_the_kernel_gives_the_plain_figures_and_a_wrong_one_is_set_aside():
+    pytest.importorskip("triton", "3.7", reason="needs a Triton whose interpreter works with NumPy 2.4")
     variables = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", CASES], env=variables).returncode == 0

@@ -22,7 +22,7 @@ def on_rank_1(fault):
     def build(model, example):
         with open("pids.log", "a") as log:
             print(os.getpid(), file=log)
-        model[1].compile(backend="eager")
+        model[1].forward = torch.compile(lambda x: nn.functional.gelu(x), backend="eager")
         model[1].register_forward_hook(lambda _, args, y: fault(y) if distributed.get_rank() else y)
         return model
     return build
