@@ -109,6 +109,19 @@ def test_ties_masks_and_computed_indices_raise_no_alarm():
     assert not figures(found).wrong
 
 
+def test_a_quotient_that_is_nearly_whole_may_fall_either_way_and_another_divisor_may_not():
+    def other_divisor(graph):
+        for node in graph.nodes:
+            if node.args[1:2] == (0.3,):
+                node.update_arg(1, 0.31)
+
+    declared = of(lambda x: (x // 0.3, x % 0.3), (256, 64))
+    right = figures(trial(declared, inductor()))
+    assert (right.judged, right.wrong) == (right.total, [])
+    wrong = figures(trial(declared, with_pass(other_divisor))).wrong
+    assert {each.operators[0] for each in wrong} & {"div", "floor_divide", "remainder"}
+
+
 def test_a_small_step_of_a_fused_sum_is_judged_at_its_own_scale():
     def tanh_is_off(graph):
         (tanh,) = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)

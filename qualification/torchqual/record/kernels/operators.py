@@ -35,12 +35,12 @@ class Role(Enum):
 _MOVES = """alias as_strided_scatter cat clone constant_pad_nd convert_element_type copy device_put diagonal_scatter
     empty empty_like empty_permuted empty_strided flip getitem inductor_force_stride_order lift_fresh_copy neg reshape
     rev select_scatter slice_scatter tensor where _to_copy"""
-_CHOOSES = """abs amax amin bucketize ceil clamp clamp_max clamp_min embedding eq expand floor floor_divide fmod gather
-    ge gt index index_select isinf isnan le lt maximum minimum ne relu remainder repeat round searchsorted sign signbit
-    trunc _unsafe_index _unsafe_masked_index"""
+_CHOOSES = """abs amax amin bucketize ceil clamp clamp_max clamp_min embedding eq expand floor gather ge gt index
+    index_select isinf isnan le lt maximum minimum ne relu repeat round searchsorted sign signbit trunc _unsafe_index
+    _unsafe_masked_index"""
 _RANKS = """adaptive_max_pool2d argmax argmin argsort cummax cummin kthvalue max max_pool2d_with_indices
     max_pool3d_with_indices median min sort topk _low_memory_max_pool_with_offsets"""
-_POINTWISE = "fma full full_like scalar_tensor"
+_POINTWISE = "floor_divide fma full full_like scalar_tensor"
 _ROLES = {
     name: role
     for names, role in (
@@ -91,9 +91,7 @@ def role_of(step: Step) -> Role:
         return Role.OPAQUE
     if not is_torchs_own(step):
         return Role.ACCUMULATES
-    if "rounding_mode=" in step.arguments or (
-        _ROLES.get(name) is Role.MOVES and is_fp8(dtype_of(step)) and "conv" in name
-    ):
+    if _ROLES.get(name) is Role.MOVES and is_fp8(dtype_of(step)) and "conv" in name:
         return Role.CHOOSES
     if name in _ROLES:
         return _ROLES[name]

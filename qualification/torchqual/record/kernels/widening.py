@@ -29,9 +29,8 @@ def call(step: Step, args: Sequence[Any], kwargs: Mapping[str, Any], high: torch
     # In `x > 0.2`, eager rounds the number to the tensor's dtype, and a kernel need not.
     is_pointwise = role_of(step) is Role.CHOOSES and torch.Tag.pointwise in function.tags
     has_number = is_pointwise and any(isinstance(each, int | float) for each in leaves)
-    rounds = len(floats) > 1 or has_number or "rounding_mode" in kwargs
     # An embedding's whole table need not be cast up for a few of its rows.
-    exact = role_of(step) in (Role.MOVES, Role.CHOOSES) and not rounds
+    exact = role_of(step) in (Role.MOVES, Role.CHOOSES) and len(floats) < 2 and not has_number
 
     def widen(value: Any) -> Any:
         dtype = value.dtype if isinstance(value, Tensor) else value
