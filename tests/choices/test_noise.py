@@ -100,6 +100,21 @@ def test_a_threshold_that_16_bits_cannot_hold_may_be_rounded_or_not():
     assert ("kernels", "kernel") in kinds(judged(declared, comparing_with(1.02)))
 
 
+def test_a_remainder_may_wrap_on_either_side_of_a_tie_and_keeps_its_golden():
+    def wrapped(y):
+        return (3 * y).remainder_(1), y.fmod(y.flip(-1).abs() + 0.1), y % -0.3, y.fmod(torch.inf)
+
+    def unwrapped(model, example):
+        compiled = inductor()(model, example)
+        return lambda x: ((out := compiled(x))[0] + (out[0] < 0.2), *out[1:])
+
+    declared = scored(wrapped, rows=64)
+    right = judged(declared, inductor())
+    assert (right.findings, right.caveats) == ([], [])
+    assert {site.operator for site in right.ties.sites if site.admitted} == {"remainder", "fmod"}
+    assert kinds(judged(declared, unwrapped)) == {("error", "values")}
+
+
 @pytest.mark.parametrize("width", [2, 3, 19, 21, 768])
 def test_a_sample_meets_every_column(width):
     for rows in (4096, 3 * 4096 // width, 3 * 4096):

@@ -240,6 +240,19 @@ class Rounding(Choice):
         return torch.where(chosen.abs() < 2 / eps, chosen, self.chosen) if chosen.is_floating_point() else chosen
 
 
+class Remainder(Rounding):
+    """The choice is the whole quotient, which the result does not show."""
+
+    def __init__(self, dividend: Tensor, divisor: Tensor | float, interval: Interval, own: Tensor) -> None:
+        self.divisor, self.own = widened(divisor) if isinstance(divisor, Tensor) else divisor, own
+        quotients = ((widened(dividend) - own) / self.divisor).round()
+        super().__init__(widened(dividend) / self.divisor, interval, quotients)
+        self.eps = torch.finfo(own.dtype).eps
+
+    def result(self, chosen: Tensor) -> Any:
+        return torch.empty_like(self.own).copy_(self.own + ((self.chosen - chosen) * self.divisor).nan_to_num(0))
+
+
 class Search(Rounding):
     """Each score's place among sorted edges, which rounding may reach too."""
 

@@ -103,7 +103,7 @@ class _Watching(TorchDispatchMode):
             return result
         if (chosen := self.choose((site, choice.shape), choice)) is None:
             return result
-        return args[0].copy_(chosen) if in_place else choice.result(chosen)
+        return args[0].copy_(choice.result(chosen)) if in_place else choice.result(chosen)
 
     def _parameters(self, site: Site, own: Tensor) -> Tensor:
         """Those to draw from. A pipeline needs none of this, since it can be given the candidate's results."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchqual._compat.tensors import named_arguments, operator_name
 from torchqual._util.tree import has_storage
-from torchqual.record.choices.kinds import Choice, Draw, Interval, Ranking, Rounding, Search, Threshold
+from torchqual.record.choices.kinds import Choice, Draw, Interval, Ranking, Remainder, Rounding, Search, Threshold
 from torchqual.record.choices.suppression import Suppression
 
 RANKINGS = frozenset(("argmax", "argmin", "max", "min", "median", "kthvalue", "topk", "sort"))
@@ -32,7 +32,8 @@ _INTERVALS: dict[str, Interval] = {
     "trunc": _towards_zero,
     "sign": lambda result: (torch.where(result < 0, -math.inf, 0), torch.where(result > 0, math.inf, 0)),
 }
-CHOOSING = RANKINGS | THRESHOLDS | CASTS | DRAWS | _INTERVALS.keys() | SEARCHES | {"nms"}
+REMAINDERS = {"remainder": _INTERVALS["floor"], "fmod": _towards_zero}
+CHOOSING = RANKINGS | THRESHOLDS | CASTS | DRAWS | _INTERVALS.keys() | REMAINDERS.keys() | SEARCHES | {"nms"}
 """Their names, without the underscore of an operator that writes in place."""
 
 
@@ -56,6 +57,8 @@ def choice_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], res
         return Rounding(args[0].to(result.device), _towards_zero, result) if is_whole else None
     if name in _INTERVALS:
         return None if named.get("decimals") else Rounding(args[0], _INTERVALS[name], result)
+    if name in REMAINDERS:
+        return Remainder(args[0], args[1], REMAINDERS[name], result)
     if name in SEARCHES:
         given, edges = named["self"], named.get("boundaries", named.get("sorted_sequence"))
         is_plain = len(tensors) == 2 and isinstance(given, Tensor) and given.is_floating_point()

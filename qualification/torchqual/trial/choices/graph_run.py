@@ -14,7 +14,7 @@ from torchqual._compat.kernels.maps import Step
 from torchqual._util.tree import has_storage, host_copy
 from torchqual.record.choices.hints import fingerprint
 from torchqual.record.choices.kinds import Choice
-from torchqual.record.choices.operators import CASTS, CHOOSING, JUMPING_DRAWS, THRESHOLDS, choice_of
+from torchqual.record.choices.operators import CASTS, CHOOSING, JUMPING_DRAWS, REMAINDERS, THRESHOLDS, choice_of
 from torchqual.record.choices.trace import Hint
 from torchqual.record.kernels.evaluate import Evaluation
 from torchqual.record.kernels.operators import Role, dtype_of, function_of, name_of, role_of
@@ -107,6 +107,7 @@ class ChoiceRun(GraphRun):
             if len(found) < len(runs):
                 continue
             exact = last is step or (name_of(last) == "getitem" and last.arguments == f"{step.name}, 1")
+            exact &= name_of(step) not in REMAINDERS
             chosen = actual if exact else found[0].chosen
             if not exact and chosen.shape == actual.shape:
                 nearest = torch.stack([errors[index] for index in order]).argmin(0, keepdim=True)
