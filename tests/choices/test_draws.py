@@ -3,9 +3,11 @@
 import pytest
 import torch
 from choosing import Scored, precise, samples, scored
+from torch._inductor.lowering import lowerings
 from trials import caveats, declare, judged, kinds
 
 from torchqual import inductor
+from torchqual._compat.inductor import inductor_settings
 from torchqual.record.choices.hints import Hints, fingerprint
 from torchqual.record.choices.kinds import Parameters, Threshold
 from torchqual.record.choices.operators import parameter_of
@@ -24,6 +26,16 @@ def test_draws_from_parameters_that_inductor_rounds_otherwise_qualify():
     followed = {each.site.operator for each in right.reference.sites if each.site.of_parameters and each.flipped}
     assert followed == {"multinomial", "bernoulli", "poisson", "_standard_gamma"}
     assert aten.bernoulli.default in torch._inductor.decomposition.decompositions
+
+
+@pytest.mark.internals
+def test_a_sampler_qualifies_on_a_ci_runner(monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.delitem(lowerings, aten.bernoulli.default, raising=False)  # an earlier test may have left it
+    with inductor_settings({"fx_graph_cache": False}):
+        right = judged(scored(lambda y: torch.bernoulli(y.sigmoid())), inductor())
+    assert right.findings == []
+    assert aten.bernoulli.default in lowerings
 
 
 def test_parameters_that_are_off_by_more_than_rounding_fail():

@@ -88,6 +88,7 @@ def _chain_draws(chain_collectives: Call, nodes: list[Any], *args: Any) -> Any:
 def eager_bernoulli() -> Iterator[None]:
     """Even with `fallback_random`, Inductor fuses it as a comparison, and so never stores the probabilities."""
     require(Feature.COMPILER_SETTINGS)
+    from torch._inductor import graph
     from torch._inductor.decomposition import decompositions
 
     config: Any = torch.compiler.config
@@ -95,6 +96,8 @@ def eager_bernoulli() -> Iterator[None]:
     with config.patch(cache_key_tag=f"{config.cache_key_tag} eager bernoulli"), ExitStack() as stack:
         if fused := table.pop(operator, None):
             stack.callback(table.update, {operator: fused})
+        # Or, wherever `CI` is set, a check meant for torch's own tests refuses an operator that could be decomposed.
+        stack.enter_context(patch.object(graph, "make_fallback", functools.partial(graph.make_fallback, warn=False)))
         yield
 
 

@@ -115,6 +115,7 @@ NEEDS: dict[Feature, tuple[Need, ...]] = {
         Need("torch._inductor.decomposition", "decompositions"),
         Need("torch._inductor.dependencies", "WeakDep"),
         Need("torch._inductor.fx_passes.post_grad", "reorder_for_locality"),
+        Need("torch._inductor.graph", "make_fallback", ("warn=False",)),
         Need("torch._inductor.runtime.cache_dir_utils", "cache_dir"),
     ),
     Feature.SWITCHES: (
