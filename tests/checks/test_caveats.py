@@ -1,11 +1,15 @@
 """Passes that prove nothing, or less than they seem to."""
 
+import shutil
+
 import pytest
 import torch
 from torch import nn
 from trials import Net, caveats, declare, first, judged, kinds, planted, traced, trial
 
-from torchqual import Bounds, Bucket, Variant, aoti, buckets, inductor
+from torchqual import Bounds, Bucket, Dispatcher, Variant, aoti, buckets, inductor
+from torchqual._util.hashing import hash_file
+from torchqual.explain.figures import figures_of
 
 QUICK = inductor(backend="eager")
 
@@ -105,6 +109,21 @@ class Rows(nn.Module):
 
     def forward(self, x):
         return x.sin() + (torch.compiler.is_exporting() and len(x) == 5)
+
+
+def test_the_report_has_the_weights_file_that_buckets_share(tmp_path):
+    def without_weights(model, example):
+        built = buckets({"usual": Bucket()})(model, example)
+        folder = shutil.copytree(built.forward.path, tmp_path / "cut", ignore=shutil.ignore_patterns("weights.pt"))
+        return Dispatcher(folder)
+
+    found = trial(Net, buckets({"usual": Bucket()}))
+    files = figures_of(found, found.started).provenance
+    weights = found.artifacts[0].path.with_name("weights.pt")
+    assert [(each.sha256, each.size) for each in files.weights_files] == [(hash_file(weights), weights.stat().st_size)]
+    cut = trial(Net, without_weights)
+    assert cut.judgement.failures
+    assert figures_of(cut, cut.started).provenance.weights_files == []
 
 
 def test_a_bucket_that_no_input_reaches_is_called():

@@ -18,7 +18,8 @@ from torchqual.report.model import Verdict
 from torchqual.report.serialise import read_report, to_json
 
 GPU = read_report(Path(__file__).parents[2] / "reports/gpu")
-BASE = replace(next(each for each in GPU.results if each.variant == "aoti"), loss=0.01, weight_bytes=1000, picture=None)
+PACKAGED = next(each for each in GPU.results if each.variant == "aoti")
+BASE = replace(PACKAGED, loss=0.01, weight_bytes=1000, picture=None, provenance=None)
 LONG = "<b>$x^$" + "W" * 150
 
 
@@ -40,6 +41,13 @@ def report_of(*results, **environment):
     return replace(GPU, runs=[run], results=list(results))
 
 
+def files(package, weights):
+    def sized(size):
+        return replace(PACKAGED.provenance.packages[0], size=size)
+
+    return replace(PACKAGED.provenance, packages=[sized(package)], weights_files=weights and list(map(sized, weights)))
+
+
 def agreeing(value, name="agreement"):
     return [
         MetricValue(
@@ -54,6 +62,9 @@ def agreeing(value, name="agreement"):
         ({}, {"slower": 1.5}, True),
         ({}, {"loss": 0.05}, True),
         ({}, {"cold": 2}, True),
+        ({"provenance": files(3, [200])}, {"provenance": files(4, [300])}, True),
+        ({"provenance": files(3, [200])}, {"provenance": files(4, [100]), "slower": 1.5}, False),
+        ({"provenance": files(3, None)}, {"provenance": files(4, None)}, False),
         ({"metrics": agreeing(0.99)}, {"metrics": agreeing(0.95)}, True),
         ({}, {"slower": 1.01, "cold": 1.1}, False),
         ({}, {"slower": 1.5, "loss": 0.001}, False),
@@ -77,10 +88,8 @@ def test_each_view_names_a_variant_that_is_not_faster():
     assert [line.rpartition(": ")[2] for line in text.pace_lines(report)] == ["Matting[slow]", "Matting[even]"]
     for view in ("\n".join(terminal.summary(report)), github.job_summary(report)):
         assert view.count("(slower)") == view.count("(within noise)") == 1
-    assert {each.variant for each in GPU.results if pace_of(each.latency) != "faster"} == {
-        "feed_forward",
-        "feed_forward_graphs",
-    }
+    not_faster = {each.variant for each in GPU.results if pace_of(each.latency) != "faster"}
+    assert not_faster == {"feed_forward", "feed_forward_graphs"}
 
 
 @pytest.mark.parametrize(
@@ -89,6 +98,21 @@ def test_each_view_names_a_variant_that_is_not_faster():
 )
 def test_a_variant_is_faster_or_slower_only_if_a_repeat_would_be_too(slower, interval, pace):
     assert pace_of(replace(variant("one", slower=slower).latency, speedup_interval=interval)) == pace
+
+
+@pytest.mark.parametrize(
+    ("compiled_ms", "pace"),
+    [
+        ([48, 42, 50, 31, 32, 32, 32], "faster"),
+        ([48, 99, 50, 31, 32, 32, 32], "no faster"),
+        ([62, 72, 47, 40, 41, 42, 41], "no faster"),
+    ],
+)
+def test_one_round_that_is_narrowly_lost_does_not_hide_a_speed_up(compiled_ms, pace):
+    latency = variant("one").latency
+    latency.eager.samples_s = [each / 1000 for each in (62, 72, 47, 40, 41, 42, 41)]
+    latency.compiled.samples_s = [each / 1000 for each in compiled_ms]
+    assert pace_of(latency) == pace
 
 
 def test_an_older_report_that_left_out_an_accuracy_check_is_no_plain_pass():
@@ -168,7 +192,7 @@ def test_a_diff_lists_the_environment_once_and_as_no_regression():
     old, new = report_of(*results, libraries={"timm": "1"}), report_of(*results, driver="9", libraries={"timm": "2"})
     listed = [(each.kind, each.regression, each.text.split(": ")[1]) for each in baseline.diff(old, new)]
     assert listed == [("environment", False, "driver"), ("environment", False, "timm")]
-    assert baseline.diff(report_of(*results), old) == []
+    assert baseline.diff(report_of(*results, libraries=None), old) == []
 
 
 def overflowing(page):

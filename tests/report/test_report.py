@@ -180,7 +180,7 @@ def test_pictures_give_way_to_the_size_limit(ran):
 def test_the_committed_gpu_run_opens_whole(pytestconfig):
     report = read_report(pytestconfig.rootpath / "reports/gpu")
     assert (report.verdict, report.device) == ("qualified", "cuda")
-    for system in ("Matting", "VAE", "Transformer", "Regions", "Decision"):
+    for system in ("Matting", "VAE", "Transformer", "Regions", "Decision", "Generation"):
         assert any(system in result.model and result.latency for result in report.results)
 
 

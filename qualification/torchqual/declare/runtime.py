@@ -53,6 +53,8 @@ class Artifact:
     """None where it cannot be reached by calling the target."""
     example: Example | None = None
     """The first call of that target."""
+    weights_file: Path | None = None
+    """Where its weights are, if it does not hold them."""
 
 
 class Runtime(Protocol):

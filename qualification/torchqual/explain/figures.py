@@ -1,6 +1,7 @@
 """A trial's figures, as the report holds them."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from torch import Tensor
 
@@ -50,13 +51,17 @@ def figures_of(trial: Trial, shipped: Started) -> Measured:
         provenance=Provenance(
             weights=hash_text(repr(shipped.weights)),
             inputs=shipped.identity.inputs,
-            packages=[
-                PackageFile(path=str(each.path), sha256=hash_file(each.path), size=each.path.stat().st_size)
-                for each in artifacts
-            ],
+            packages=_files(each.path for each in artifacts),
+            weights_files=_files(file for each in artifacts if (file := each.weights_file) and file.is_file()),
         ),
         ranges={f"{each.name}, {axis}": span for each in artifacts for axis, span in each.ranges.items()},
     )
+
+
+def _files(paths: Iterable[Path]) -> list[PackageFile]:
+    return [
+        PackageFile(path=str(path), sha256=hash_file(path), size=path.stat().st_size) for path in dict.fromkeys(paths)
+    ]
 
 
 def _bytes(weights: Iterable[object]) -> int:

@@ -185,6 +185,7 @@ class Provenance(Part):
     weights: str
     inputs: str
     packages: list[PackageFile]
+    weights_files: Annotated[list[PackageFile] | None, Meta(description="What the packages need beside them.")] = None
 
 
 class Span(Part):

@@ -75,7 +75,7 @@ class PackageRuntime(Runtime):
             contract, reachable = package.contract, any(package is each for each in at_target)
             ranges = ranges_of(contract) if contract else {}
             space = space_of(contract, example) if contract and reachable else None
-            found.append(Artifact(path, name, path in self.called, ranges, space))
+            found.append(Artifact(path, name, path in self.called, ranges, space, weights_file=package.weights_file))
         return found
 
     def state(self) -> Mapping[str, Tensor] | None:

@@ -49,8 +49,7 @@ class Package:
             self._keys = described.constants or {name: name for name in described.written or ()}
             if described.written is not None:
                 self._written = {own: self._keys[name] for name, own in described.written.items() if name in self._keys}
-        source = self.path if self._has_weights else self.path.with_name(WEIGHTS)
-        self._constants = Constants(source, read_only=self._written == {})
+        self._constants = Constants(self.weights_file or self.path, read_only=self._written == {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self.path),)
@@ -60,6 +59,11 @@ class Package:
 
     def __repr__(self) -> str:
         return f"Package({str(self.path)!r})"
+
+    @property
+    def weights_file(self) -> Path | None:
+        """None for a package that holds its own weights."""
+        return None if self._has_weights else self.path.with_name(WEIGHTS)
 
     @property
     def loaded(self) -> bool:

@@ -22,9 +22,14 @@ class Pace(StrEnum):
 
 
 def pace_of(latency: Latency) -> Pace:
-    """By a sign test at 99% on the passes that the sides made in turns, and only if a repeat would agree."""
-    signs = [eager > ours for eager, ours in zip(latency.eager.samples_s, latency.compiled.samples_s, strict=False)]
-    lead, chance = 2 * sum(signs) - len(signs), 2.58 * math.sqrt(len(signs))
+    """By a signed-rank test at 95% on the passes that the sides made in turns, and only if a repeat would agree.
+
+    Among the least number of rounds, a test of signs alone would let one disturbed round outvote all the others.
+    """
+    pairs = zip(latency.eager.samples_s, latency.compiled.samples_s, strict=False)
+    savings = sorted((eager - ours for eager, ours in pairs if eager != ours), key=abs)
+    ranks = [math.copysign(rank, saving) for rank, saving in enumerate(savings, 1)]
+    lead, chance = sum(ranks), 1.96 * math.hypot(*ranks)
     drift = latency.speedup / (1 + LATENCY_NOISE), latency.speedup / (1 - LATENCY_NOISE)
     low, high = latency.speedup_interval or drift
     if lead > chance and low > 1:
@@ -64,9 +69,11 @@ class Row:
 
     @property
     def size(self) -> int | None:
-        """What has to be shipped: the packages, or else the weights."""
-        packages = self.result.provenance.packages if self.result.provenance else []
-        return sum(each.size or 0 for each in packages) or self.result.weight_bytes
+        """What has to be shipped: the packages with their weights files, or else the weights."""
+        files = self.result.provenance
+        if not (files and files.packages) or files.weights_files is None:
+            return self.result.weight_bytes
+        return sum(each.size or 0 for each in (*files.packages, *files.weights_files))
 
     @cached_property
     def costs(self) -> dict[str, Cost]:
