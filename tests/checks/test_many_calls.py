@@ -10,6 +10,7 @@ from trials import CPU, declare, judged, kinds, planted, traced
 
 from torchqual._util import spill
 from torchqual.declare.subject import Subject
+from torchqual.record import observe
 from torchqual.record.effects import memory
 from torchqual.record.reference import Reference, record_reference
 from torchqual.trial import setup
@@ -41,6 +42,17 @@ def test_a_reference_keeps_its_values_on_disk_and_through_a_save(tmp_path):
             spill.page_out(call.outputs["output"])
             assert mapped_file(call.outputs["output"])
             assert torch.equal(call.outputs["output"], side.model(*args))
+
+
+def test_only_the_runs_whose_gradients_are_compared_write_them_down(monkeypatch):
+    written, move = [], spill._move_to_a_file
+    monkeypatch.setattr(spill, "_move_to_a_file", lambda tensors: written.extend(tensors) or move(tensors))
+    declared = declare(lambda: nn.Linear(512, 512), lambda: [torch.randn(2, 512)], gradients=True)
+    # The watched run's gradients equal the first run's only where the model is repeatable.
+    monkeypatch.setattr(observe, "_share_what_is_equal", lambda *_: None)
+    reference = record_reference(Subject(declared, CPU))
+    second_run = 1
+    assert len(written) == len(reference.eager.every) + second_run + len(reference.golden.every)
 
 
 def test_a_tensor_in_memory_is_never_paged_out():

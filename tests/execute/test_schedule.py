@@ -53,9 +53,9 @@ def tasks_of(tmp_path):
     return make
 
 
-def schedule(fake, tasks, jobs, cache=None):
+def schedule(fake, tasks, jobs, cache=None, progress=lambda *_: None):
     """Each variant's build."""
-    scheduler = Scheduler(fake, CPU, {}, cache, lambda *_: None)
+    scheduler = Scheduler(fake, CPU, {}, cache, progress)
     with scheduler.building(tasks, jobs):
         scheduler.finish()
     return {task.variant: scheduler.result(task, Phase.BUILD) for task in tasks}
@@ -237,6 +237,14 @@ def test_with_room_for_all_no_build_waits_for_another_class_to_be_recorded(tasks
     results = schedule(fake := Fake(acts), tasks, jobs=8)
     assert [each.breakdown for each in results.values()] == [None] * 3
     assert [fake.ran(name) for name in variants] == [["reference", "build"], ["build"], ["reference", "build"]]
+
+
+def test_why_a_child_could_not_record_is_shown_though_the_second_try_holds(tasks_of):
+    tasks, said = [task for name in ("first", "second", "crowded") for task in tasks_of({name: traced})], []
+    fake = Fake({("crowded", Phase.REFERENCE): lambda job: out_of_memory()})
+    results = schedule(fake, tasks, jobs=8, progress=lambda ended, _: said.extend(ended))
+    assert results["crowded"].breakdown is None
+    assert sum(out_of_memory().breakdown.text in line for line in said) == 1
 
 
 def test_what_a_child_could_not_record_is_recorded_again_and_reported(tasks_of):

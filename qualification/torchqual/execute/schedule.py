@@ -258,7 +258,9 @@ class Scheduler:
             result = self.executor.run(job, work)
         if result.stopped and job.file("log").exists():
             result.log = log_tail(job.file("log"))
-        work.say(f"{label}: {'broke' if result.breakdown else 'done'} after {time.monotonic() - started:.0f} s")
+        ended = f"{label}: {'broke' if result.breakdown else 'done'} after {time.monotonic() - started:.0f} s"
+        # A reference may be recorded again, and then no verdict would give this cause.
+        work.say(f"{ended}: {result.breakdown.text}" if result.breakdown and phase is Phase.REFERENCE else ended)
         return result
 
     def _settle(self, pool: Pool) -> None:

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 
 import pytest
 
+from torchqual.report.terminal import printable
+
 QUIET_SECONDS = 30
 
 
@@ -30,7 +32,7 @@ class Progress:
                 writer.line()
             writer.write("\x1b[F\x1b[2K" * self.live)
             for line in ended + running:
-                text = f"torchqual: {' '.join(line.split())}"
+                text = f"torchqual: {printable(' '.join(line.split()))}"
                 writer.line(text[: writer.fullwidth - 1] if terminal.isatty() else text)
             writer.flush()
         self.live = len(running) if terminal.isatty() else 0

@@ -69,6 +69,7 @@ def observe(
     watcher: Watcher | None = None,
     instead: StepsByCall | None = None,
     like: Recording | None = None,
+    keep_gradients: bool = True,
 ) -> Recording:
     """The calls, which stay as they are, and then the inputs that `plan` names; by default those of `steady_plan`.
 
@@ -80,6 +81,7 @@ def observe(
     """
     observer = _Observer(side, calls, watch or Watch(), source, count_operators, progress, around_call)
     observer.watcher, observer.instead, observer.like = watcher, instead or {}, like
+    observer.keep_gradients = keep_gradients
     recording, declaration = observer.recording, side.declaration
     seed_everything()
     draws_on = side.subject.device if source is None else None
@@ -158,6 +160,7 @@ class _Observer:
         self.watcher: Watcher | None = None
         self.instead: StepsByCall = {}
         self.like: Recording | None = None
+        self.keep_gradients = True
         self.spill = Spill()
 
     def make(self, numbers: Sequence[int]) -> None:
@@ -248,7 +251,7 @@ class _Observer:
         synchronize(self.side.subject.device)
         started, parameters = time.perf_counter(), self.state.parameters()
         for name, tensor in (leaves | parameters).items():
-            if tensor.grad is not None:
+            if tensor.grad is not None and self.keep_gradients:
                 record.gradients[gradient_path(name)] = host_copy(tensor.grad)
         record.trained |= {name for name, parameter in parameters.items() if parameter.grad is not None}
         record.seconds -= time.perf_counter() - started

@@ -85,7 +85,8 @@ def _run(subject: Subject, step: Step, unchanged: list[Side], like: Recording, p
 def _observed(side: Side, like: Recording, plan: list[int], *, watched: bool) -> Recording | None:
     if side.subject.stepwise and _has_hooks(side):
         return None
-    return observe(side, side.calls(), plan=plan, watcher=watching_eager(side) if watched else None, like=like)
+    watcher = watching_eager(side) if watched else None
+    return observe(side, side.calls(), plan=plan, watcher=watcher, like=like, keep_gradients=False)
 
 
 def _as_new(subject: Subject, step: Step, unchanged: list[Side]) -> Side:
