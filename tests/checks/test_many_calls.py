@@ -1,6 +1,7 @@
 """Large recordings lie on disk, and old outputs are let go of, with the same verdicts."""
 
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torchqual._util import spill
 from torchqual.declare.subject import Subject
 from torchqual.record import observe
 from torchqual.record.effects import memory
-from torchqual.record.reference import Reference, record_reference
+from torchqual.record.reference import Reference, record_missing, record_reference
 from torchqual.trial import setup
 from torchqual.trial.eager import LocalEager
 
@@ -42,6 +43,60 @@ def test_a_reference_keeps_its_values_on_disk_and_through_a_save(tmp_path):
             spill.page_out(call.outputs["output"])
             assert mapped_file(call.outputs["output"])
             assert torch.equal(call.outputs["output"], side.model(*args))
+
+
+def bytes_in(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def test_a_reference_is_written_to_disk_once(tmp_path):
+    path, sizes = tmp_path / "reference.pt", []
+
+    def record(step, full):
+        record_reference(Subject(LARGE, CPU))  # thrown away, as when memory ran out beside a build
+        reference = record_reference(Subject(LARGE, CPU))
+        sizes.extend(call.outputs["output"].nbytes for call in reference.eager.calls + reference.golden.calls)
+        return reference
+
+    for _ in range(2):  # the second takes the place of the first
+        path.unlink(missing_ok=True)
+        sizes.clear()
+        record_missing(path, path, None, record)
+        assert path.stat().st_size < min(sizes)
+        assert bytes_in(tmp_path) == sum(sizes) + path.stat().st_size
+    loaded, side = Reference.load(path), Subject(LARGE, CPU).side()
+    for call, golden, (args, _) in zip(loaded.eager.calls, loaded.golden.calls, side.calls(), strict=True):
+        spill.page_out(call.outputs["output"])
+        assert torch.equal(call.outputs["output"], side.model(*args))
+        torch.testing.assert_close(golden.outputs["output"].float(), call.outputs["output"])
+
+
+def test_tensors_that_stay_in_their_files_keep_dtype_layout_and_identity(tmp_path):
+    values = torch.arange(2**21).view(4, 8, 256, 256)
+    video, turned = values.bfloat16().contiguous(memory_format=torch.channels_last), values.clone()[1:].mT
+    tensors = [video, turned, values % 3 == 0, values.cfloat(), values.to(torch.float8_e5m2), values[0, 0, 0].clone()]
+    expected = [(each.dtype, each.stride(), each.contiguous().view(torch.uint8).clone()) for each in tensors]
+    with spill.destined_for(path := tmp_path / "value.pt"):
+        spill.Spill().add(tensors)
+        spill.save([*tensors, video], path)
+    *loaded, again = spill.load(path)
+    assert again is loaded[0]
+    for each, (dtype, strides, data) in zip(loaded, expected, strict=True):
+        assert (each.dtype, each.stride()) == (dtype, strides)
+        assert torch.equal(each.contiguous().view(torch.uint8), data)
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_recording_that_is_given_up_leaves_no_tensors(tmp_path, raises):
+    def record(step, full):
+        record_reference(Subject(LARGE, CPU))
+        assert bytes_in(tmp_path)
+        if raises:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) if raises else nullcontext():
+        record_missing(tmp_path / "reference.pt", tmp_path / "reference.pt", None, record)
+    assert not bytes_in(tmp_path)
 
 
 def test_only_the_runs_whose_gradients_are_compared_write_them_down(monkeypatch):

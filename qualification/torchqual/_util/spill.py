@@ -7,12 +7,15 @@ import ctypes
 import io
 import mmap
 import pickle
+import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,7 @@ ROOM_BYTES = 2**24
 
 _mapped: "weakref.WeakValueDictionary[int, UntypedStorage]" = weakref.WeakValueDictionary()
 """By address. Dropping the pages of any other memory would lose its contents."""
+_annex: ContextVar["_Annex | None"] = ContextVar("annex", default=None)
 
 
 class Spill:
@@ -53,12 +57,28 @@ def page_out(*values: object) -> None:
             _drop_pages(_mapping(value))
 
 
+@contextmanager
+def destined_for(path: Path) -> Iterator[None]:
+    """What spills meanwhile stays in a folder beside `path`, so that saving it there need not write it again."""
+    annex = _Annex(path)
+    shutil.rmtree(annex.folder, ignore_errors=True)  # of an attempt that was killed or thrown away
+    annex.folder.mkdir(parents=True)
+    token = _annex.set(annex)
+    try:
+        yield
+    finally:
+        _annex.reset(token)
+        for file in set(annex.folder.iterdir()) - (annex.needed if path.exists() else set()):
+            file.unlink()
+
+
 def save(value: object, path: Path, pickle_module: ModuleType = pickle) -> None:
     """The file appears whole."""
-    partial = path.with_suffix(".partial")
+    partial, annex = path.with_suffix(".partial"), _annex.get()
+    pickling = annex.referring(pickle_module) if annex and annex.path == path else pickle_module
     try:
         with _PagingOut(io.FileIO(partial, "w")) as file, serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            torch.save(value, file, pickle_module)
+            torch.save(value, file, pickling)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -66,6 +86,40 @@ def save(value: object, path: Path, pickle_module: ModuleType = pickle) -> None:
 
 def load(path: Path) -> Any:
     return torch.load(path, weights_only=False, mmap=True, map_location=lambda storage, _: _noted(storage))
+
+
+@dataclass
+class _File:
+    """Is unpickled as its mapping, which the tensors in it share."""
+
+    path: Path
+    size: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mapping_of, (self.path, self.size)
+
+
+class _Annex:
+    """The files that a saved value refers to."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.folder = path, path.with_name(f"tensors-of-{path.stem}")
+        self.places: weakref.WeakKeyDictionary[UntypedStorage, tuple[_File, slice]] = weakref.WeakKeyDictionary()
+        self.needed: set[Path] = set()
+
+    def referring(self, pickle_module: Any) -> Any:
+        """A pickle module that writes down where a tensor lies, in place of its bytes."""
+        places, needed = self.places, self.needed
+
+        class Pickler(pickle_module.Pickler):
+            def reducer_override(self, value: object) -> Any:
+                if type(value) is not Tensor or not _is_large(value) or value.untyped_storage() not in places:
+                    return NotImplemented
+                file, span = places[value.untyped_storage()]
+                needed.add(file.path)
+                return _tensor_in, (file, span, value.dtype, value.storage_offset(), value.shape, value.stride())
+
+        return SimpleNamespace(__name__=pickle_module.__name__, Pickler=Pickler)
 
 
 class _PagingOut(io.BufferedWriter):
@@ -77,17 +131,30 @@ class _PagingOut(io.BufferedWriter):
 
 
 def _move_to_a_file(tensors: list[Tensor]) -> None:
-    spans = []
-    with tempfile.NamedTemporaryFile(prefix="torchqual-") as file:
+    spans, annex = [], _annex.get()
+    with tempfile.NamedTemporaryFile(
+        prefix="torchqual-", dir=annex.folder if annex else None, delete=not annex
+    ) as file:
         for tensor in tensors:
             storage, start = tensor.untyped_storage(), file.seek(-file.tell() % mmap.PAGESIZE, io.SEEK_CUR)
             file.write((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
             spans.append(slice(start, file.tell()))
         file.flush()
-        whole = UntypedStorage.from_file(file.name, False, file.tell())
+        written = _File(Path(file.name), file.tell())
+        whole = _mapping_of(written.path, written.size)
     for tensor, span in zip(tensors, spans, strict=True):
         with torch.inference_mode(tensor.is_inference()):
             tensor.set_(_noted(whole[span]), tensor.storage_offset(), tensor.shape, tensor.stride())
+        if annex:
+            annex.places[tensor.untyped_storage()] = written, span
+
+
+def _mapping_of(path: Path, size: int) -> Any:
+    return UntypedStorage.from_file(str(path), False, size)
+
+
+def _tensor_in(whole: UntypedStorage, span: slice, dtype: torch.dtype, *layout: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(_noted(whole[span]), *layout)
 
 
 def _is_large(tensor: Tensor) -> bool:

@@ -240,10 +240,11 @@ def record_missing(
     for path, applied in {full: None, own: step}.items():
         with FileLock(path.with_suffix(".lock"), timeout=timeout):
             if not path.exists():
-                if (reference := record(applied, Reference.load(full) if applied else None)) is None:
-                    return
-                reference.save(path)
-        reference = None  # before the next is recorded, and outside the lock, since removing its files takes seconds
+                with spill.destined_for(path):
+                    if (reference := record(applied, Reference.load(full) if applied else None)) is None:
+                        return
+                    reference.save(path)
+        reference = None  # before the next is recorded
 
 
 def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
