@@ -88,6 +88,39 @@ def test_a_crash_costs_only_its_own_variant_and_check(tmp_path):
     assert (tmp_path / "priorities").read_text() == f"{os.nice(0)} {min(19, os.nice(0) + 10)}\n"
 
 
+def test_a_full_disk_is_not_blamed_on_the_variant(tmp_path):
+    write(
+        tmp_path,
+        """
+        import subprocess
+        from pathlib import Path
+
+        def fill(*_):
+            with open("/dev/full", "wb", buffering=0) as file:
+                file.write(b"0")
+
+        def compiler_on_a_full_disk(graph, inputs):
+            said = subprocess.run(["cp", __file__, "/dev/full"], capture_output=True, text=True, env={}).stderr
+            raise RuntimeError(f"compile error\\n\\n{said}")
+
+        def leaving_no_room_for_the_result(model, example):
+            Path.write_bytes = fill
+            return traced(model, example)
+
+        class Full(Net):
+            variants = {
+                "build": fill,
+                "call": inductor(backend=compiler_on_a_full_disk),
+                "result": leaving_no_room_for_the_result,
+                "other": lambda model, example: open("/dev/full/nothing"),
+            }
+        """,
+    )
+    ran = qualify(tmp_path, *UNTIMED, children=True)
+    assert ran.verdicts == {**dict.fromkeys(("build", "call", "result"), "incomplete"), "other": "failed"}
+    assert ran.status == 1
+
+
 @pytest.mark.parametrize(
     ("blame", "status"),
     [

@@ -1,5 +1,10 @@
 """The errors that users catch. Each names its cause, and how to mend it."""
 
+import errno
+import os
+
+DISK_FULL = "a disk is full"
+
 
 class DeclarationError(ValueError):
     """A model, its inputs, its target or a variant was declared wrongly."""
@@ -35,4 +40,14 @@ class UnsupportedTorchError(RuntimeError):
 
 def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {lines[0][:500]}" if lines else type(error).__name__
+    text = f"{type(error).__name__}: {lines[0][:500]}" if lines else type(error).__name__
+    return f"{text} ({DISK_FULL})" if DISK_FULL not in text and is_out_of_disk(error) else text
+
+
+def is_out_of_disk(error: BaseException | None) -> bool:
+    """By the system's own words, which a C++ compiler prints too, far down in an error that has no number."""
+    while error is not None:
+        if any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

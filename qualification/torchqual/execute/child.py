@@ -1,6 +1,7 @@
 """The child process: one phase of one variant."""
 
 import atexit
+import errno
 import multiprocessing
 import os
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from torchqual._compat.autotune import disposable_workers
 from torchqual._compat.inductor import precompiled_headers_in
+from torchqual._util.errors import is_out_of_disk
 from torchqual._util.files import read_pickle, write_pickle
 from torchqual.execute.children.untouched import UntouchedEager
 from torchqual.execute.job import Job
@@ -38,9 +40,15 @@ def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main(read_pickle(Path(sys.argv[1])))
+    status = 0
+    try:
+        main(read_pickle(Path(sys.argv[1])))
+    except OSError as error:
+        if not is_out_of_disk(error):
+            raise
+        status = errno.ENOSPC  # neither the result nor the log could say so
     for process in multiprocessing.active_children():  # or an exit handler waits for an idle worker of a pool
         process.kill()
     # Exit handlers must run, to remove extracted packages; a thread that the variant left must not keep us waiting.
     atexit._run_exitfuncs()
-    os._exit(0)
+    os._exit(status)

@@ -1,10 +1,11 @@
 """What one phase found. It needs no torch, so that pytest-xdist's controller can read it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from torchqual._util.errors import DISK_FULL
 from torchqual._util.files import read_pickle, write_pickle
-from torchqual.findings import Caveat, CheckId, Finding, Kind, Phase
+from torchqual.findings import Caveat, CheckId, Finding, Kind, Phase, Status
 from torchqual.report.measured import Measured
 
 
@@ -39,6 +40,15 @@ class PhaseResult:
     @property
     def died(self) -> bool:
         return self.breakdown is not None and self.breakdown.kind in (Kind.CRASH, Kind.TIMEOUT)
+
+    def excuse_a_full_disk(self) -> None:
+        """What could not be written says nothing about the variant."""
+
+        def excused(finding: Finding) -> Finding:
+            return replace(finding, status=Status.INCOMPLETE) if DISK_FULL in finding.text else finding
+
+        self.findings = [excused(each) for each in self.findings]
+        self.breakdown = self.breakdown and excused(self.breakdown)
 
     def keep(self, folder: Path, phase: Phase) -> None:
         write_pickle(folder / f"{phase}.done", self)

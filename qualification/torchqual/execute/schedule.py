@@ -256,6 +256,7 @@ class Scheduler:
         work.describe = lambda: f"{label}: {stage_of(job).text}, {time.monotonic() - started:.0f} s"
         with carried_cache(task.folders.own) if phase is Phase.FOLDER else nullcontext():
             result = self.executor.run(job, work)
+        result.excuse_a_full_disk()
         if result.stopped and job.file("log").exists():
             result.log = log_tail(job.file("log"))
         ended = f"{label}: {'broke' if result.breakdown else 'done'} after {time.monotonic() - started:.0f} s"

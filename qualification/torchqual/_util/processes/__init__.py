@@ -1,5 +1,6 @@
 """Child Python processes that may crash or hang at no cost to the caller."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchqual._util.errors import DISK_FULL
 from torchqual._util.processes.launch import Launch, Supervised, start_afresh, with_import_path
 
 HOST = "torchqual-host"
@@ -74,4 +76,6 @@ def _describe(status: int) -> Fault | None:
         return Fault("was killed by SIGKILL, as when the machine runs out of memory", killed=True)
     if status - 128 in set(signal.Signals):
         return Fault(f"was killed by {signal.Signals(status - 128).name}")
+    if status == errno.ENOSPC:
+        return Fault(f"ended because {DISK_FULL}")
     return Fault(f"exited with status {status}") if status else None
