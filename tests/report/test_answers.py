@@ -23,12 +23,13 @@ BASE = replace(PACKAGED, loss=0.01, weight_bytes=1000, picture=None, provenance=
 LONG = "<b>$x^$" + "W" * 150
 
 
-def variant(name, *, slower=1.0, cold=1.0, **changes):
+def variant(name, *, slower=1.0, cold=1.0, wider=1.0, **changes):
     latency, startup = copy.deepcopy((BASE.latency, BASE.startup))
     latency.compiled.median_s *= slower
     latency.compiled.samples_s = [each * slower for each in latency.compiled.samples_s]
     latency.speedup /= slower
-    latency.speedup_interval = latency.speedup_interval and tuple(each / slower for each in latency.speedup_interval)
+    low, high = (each / slower for each in latency.speedup_interval)
+    latency.speedup_interval = low / wider, high * wider
     startup.cold_s *= cold
     return replace(
         BASE, **{"id": f"a.py::Matting[{name}]", "variant": name, "latency": latency, "startup": startup} | changes
@@ -60,6 +61,10 @@ def agreeing(value, name="agreement"):
     ("best", "other", "beaten"),
     [
         ({}, {"slower": 1.5}, True),
+        ({}, {"slower": 1.15}, True),
+        ({"wider": 1.08}, {"slower": 1.15}, False),
+        ({"wider": 1.2}, {"cold": 2}, False),
+        ({}, {"wider": 1.2, "cold": 2}, False),
         ({}, {"loss": 0.05}, True),
         ({}, {"cold": 2}, True),
         ({"provenance": files(3, [200])}, {"provenance": files(4, [300])}, True),
@@ -90,6 +95,22 @@ def test_each_view_names_a_variant_that_is_not_faster():
         assert view.count("(slower)") == view.count("(within noise)") == 1
     not_faster = {each.variant for each in GPU.results if pace_of(each.latency) != "faster"}
     assert not_faster == {"feed_forward", "feed_forward_graphs"}
+
+
+def test_each_view_marks_an_unsteady_timing():
+    report = report_of(variant("steady"), variant("quick", wider=1.2), variant("even", slower=1.3, wider=1.2))
+    assert [line.rpartition(": ")[2] for line in text.pace_lines(report)] == ["Matting[quick], Matting[even]"]
+    for view in ("\n".join(terminal.summary(report)), github.job_summary(report)):
+        assert (view.count("(unsteady)"), view.count("(within noise)")) == (2, 0)
+
+
+@pytest.mark.parametrize(("eager_slower", "named"), [(1, 0), (3, 1)])
+def test_history_names_eagers_latency_where_it_moved_too(eager_slower, named):
+    before, after = report_of(variant("one")), report_of(variant("one", slower=3))
+    after.runs[0].id += "2"
+    after.results[0].latency.eager.median_s *= eager_slower
+    (move,) = tracks_of([before, after], "given")[0].moves
+    assert (move.figure, len(move.differences)) == ("latency", named)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,14 @@ def _latency_moved(point: Point, value: float, level: float) -> bool:
     return abs(value - level) > drift * min(value, level) + spread
 
 
+def _eagers_move(before: Point, point: Point) -> Iterator[str]:
+    """Where eager moved too, the machine or the model has changed, and not only the variant."""
+    if before.result.latency and point.result.latency:
+        was, now = before.result.latency.eager.median_s, point.result.latency.eager.median_s
+        if _latency_moved(point, now, was):
+            yield f"eager's latency: {text.duration(now)}, was {text.duration(was)}"
+
+
 def _start_moved(point: Point, value: float, level: float) -> bool:
     """Two runs differ by more than two variants of one run do, since other builds share the machine."""
     return abs(value - level) > 2 * max(START_NOISE * min(value, level), START_NOISE_S)
@@ -106,6 +114,8 @@ class Track:
             stretch = stretches.setdefault(point.machine if figure.is_time else None, [])
             if stretch and figure.has_moved(point, value, level := statistics.median(each for _, each in stretch)):
                 worse, changed = (value > level) == figure.is_time, differences(stretch[-1][0].run, point.run)
+                if figure is LATENCY:
+                    changed = [*_eagers_move(stretch[-1][0], point), *changed]
                 yield Move(figure.name, at, figure.words(level), figure.words(value), worse, changed)
                 stretch.clear()
             stretch.append((point, value))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchqual.findings import Caveat, CaveatKind, Status
 from torchqual.findings.ids import ACCURACY_CHECKS
 from torchqual.report.answers.cures import cure_of
-from torchqual.report.answers.variants import Pace, models_of, pace_of
+from torchqual.report.answers.variants import Pace, is_unsteady, models_of, pace_of
 from torchqual.report.measured import Latency, MetricLimit, Slowdown, WrongKernel
 from torchqual.report.model import Report, Result, Run, Verdict
 from torchqual.report.verdict import is_excused
@@ -16,6 +16,8 @@ from torchqual.report.verdict import is_excused
 NONE = "–"
 COLUMNS = ("model", "variant", "verdict", "margin", "speed-up", "cold start", "warm start")
 SLOWDOWNS = ("graph break", "recompile", "CUDA graphs refused")
+PACES = {Pace.SLOWER: "Slower than eager", Pace.NO_FASTER: "No faster than eager, within the timing noise"}
+UNSTEADY = "The timing was unsteady, so a repeat may give a very different speed-up"
 ORDER = {"failed": 0, "incomplete": 1, "known failure": 2, "qualified": 3, "skipped": 4}
 
 
@@ -84,10 +86,14 @@ def margin(left: float | None) -> str:
 def speedup(latency: Latency | None) -> str:
     if latency is None:
         return NONE
-    pace = pace_of(latency)
-    return (
-        f"{latency.speedup:.2f}×" + {Pace.FASTER: "", Pace.NO_FASTER: " (within noise)", Pace.SLOWER: " (slower)"}[pace]
-    )
+    marks = {Pace.FASTER: "", Pace.NO_FASTER: " (within noise)", Pace.SLOWER: " (slower)"}
+    return f"{latency.speedup:.2f}×" + (" (unsteady)" if is_unsteady(latency) else marks[pace_of(latency)])
+
+
+def pace_remark(latency: Latency) -> str | None:
+    if is_unsteady(latency):
+        return UNSTEADY
+    return PACES.get(pace_of(latency))
 
 
 def model_names(results: list[Result]) -> dict[str, str]:
@@ -175,10 +181,9 @@ def cure_lines(report: Report) -> list[str]:
 
 def pace_lines(report: Report) -> list[str]:
     passed = [result for result in report.results if result.verdict is Verdict.QUALIFIED]
-    titles = {Pace.SLOWER: "Slower than eager", Pace.NO_FASTER: "No faster than eager, within the timing noise"}
     named = {
-        title: listed(result.label for result in passed if result.latency and pace_of(result.latency) is pace)
-        for pace, title in titles.items()
+        title: listed(result.label for result in passed if result.latency and pace_remark(result.latency) == title)
+        for title in (*PACES.values(), UNSTEADY)
     }
     return [f"{title}: {labels}" for title, labels in named.items() if labels]
 

@@ -9,7 +9,7 @@ TERMS = {
     "margin": "How much of the allowed error is left, at the nearest limit. At 100% the variant has no error, "
     "and below 0% it fails. Rounding alone often leaves 40% to 80%.",
     "speed-up": "Eager's time for a call over the variant's. Below 1, the variant is slower. It is called faster or "
-    "slower only if the difference is over 2%, and too steady to be chance.",
+    "slower only if a repeat would agree, and unsteady if a repeat could differ by over 30%.",
     "latency": "The median time of one call, after warming up. Rounds that something else slowed down are left out.",
     "cold start": "The time to the first result in a new process with empty caches, which includes compiling.",
     "warm start": "The time to the first result in a second process, which finds the first one's caches.",

@@ -13,6 +13,8 @@ from torchqual.report.model import Report, Result, Verdict
 # Differences below these shares are taken for noise. A start is timed once, beside other builds.
 START_NOISE, START_NOISE_S = 0.25, 0.5
 LOSS_NOISE, SIZE_NOISE, LATENCY_NOISE = 0.1, 0.05, 0.02
+UNSTEADY = 1.3
+"""The ratio between the ends of a speed-up's interval."""
 
 
 class Pace(StrEnum):
@@ -35,6 +37,11 @@ def pace_of(latency: Latency) -> Pace:
     if lead > chance and low > 1:
         return Pace.FASTER
     return Pace.SLOWER if lead < -chance and high < 1 else Pace.NO_FASTER
+
+
+def is_unsteady(latency: Latency) -> bool:
+    low, high = latency.speedup_interval or (1, 1)
+    return high > UNSTEADY * low
 
 
 class Cost(NamedTuple):
@@ -82,7 +89,7 @@ class Row:
             costs["loss"] = Cost.around(self.loss, LOSS_NOISE)
         if self.size:
             costs["size"] = Cost.around(self.size, SIZE_NOISE)
-        if result.latency:
+        if result.latency and not is_unsteady(result.latency):
             timing = result.latency.compiled
             # As wide as the notch of a box plot: two medians differ if their notches are apart.
             spread = 3.16 * timing.iqr_s / math.sqrt(len(timing.samples_s)) / (result.latency.eager.median_s or 1)
@@ -95,15 +102,22 @@ class Row:
         return costs | {f"metric {metric.name}": _metric_cost(metric) for metric in result.metrics or ()}
 
     def beats(self, other: "Row") -> bool:
-        """Nothing is beaten by a variant that proved less, or before both have been timed."""
+        """Nothing is beaten by a variant that proved less, or before both have been timed steadily."""
         ours, theirs = ({each.kind for each in row.result.caveats if each.about_accuracy} for row in (self, other))
         shared = self.costs.keys() & other.costs.keys()
         # A lossy step may be there only to save space.
         needed = {"latency", "loss", "size"} if other.result.declared.lossy_budget else {"latency", "loss"}
         if self.result.verdict is not Verdict.QUALIFIED or ours - theirs or not needed <= shared:
             return False
-        pairs = [(self.costs[name], other.costs[name]) for name in shared]
-        return any(own.high < its.low for own, its in pairs) and not any(its.high < own.low for own, its in pairs)
+        better = {name for name in shared if self.costs[name].high < other.costs[name].low}
+        if any(other.costs[name].high < self.costs[name].low for name in shared):
+            return False
+        return bool(better - {"latency"}) or ("latency" in better and self._stays_ahead_of(other))
+
+    def _stays_ahead_of(self, other: "Row") -> bool:
+        """In a repeat of both timings."""
+        ours, theirs = (row.result.latency and row.result.latency.speedup_interval for row in (self, other))
+        return not (ours and theirs) or min(ours) > max(theirs)
 
 
 def _metric_cost(metric: MetricValue) -> Cost:
