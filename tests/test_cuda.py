@@ -189,6 +189,39 @@ def test_the_replayed_cuda_graph_is_judged(tmp_path):
     assert [(each.kind, each.repeat) for each in ran.findings("wrong")] == [("values", 1)]
 
 
+def test_a_random_cuda_graph_raises_no_alarm_when_the_gpu_is_busy_at_its_capture(tmp_path):
+    write(
+        tmp_path,
+        """
+        CYCLES = 2 * 10**8
+        begin = torch.cuda.CUDAGraph.capture_begin
+
+        def late_begin(graph, *args, **kwargs):
+            torch.cuda._sleep(CYCLES)
+            begin(graph, *args, **kwargs)
+
+        # What the capture queues then runs during the first replay, before its dropout.
+        torch.cuda.CUDAGraph.capture_begin = late_begin
+
+        @torch.library.custom_op("tests::slow_in_replay", mutates_args=())
+        def slow_in_replay(x: torch.Tensor) -> torch.Tensor:
+            if torch.cuda.is_current_stream_capturing():
+                torch.cuda._sleep(CYCLES)
+            return x.clone()
+
+        slow_in_replay.register_fake(lambda x: torch.empty_like(x))
+
+        class Dropping(Net):
+            variants = {"random": inductor(mode="reduce-overhead")}
+
+            def model(self, device):
+                net = super().model(device)
+                return lambda x: nn.functional.dropout(slow_in_replay(net(x)), 0.3)
+        """,
+    )
+    assert qualify_afresh(tmp_path, CUDA, *UNTIMED).verdicts == {"random": "qualified"}
+
+
 def test_tf32_raises_no_false_alarm_and_hides_no_fault(tmp_path):
     write(
         tmp_path,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -75,6 +76,23 @@ def is_out_of_memory(error: BaseException | None) -> bool:
             return True
         error = error.__cause__ or error.__context__
     return False
+
+
+@contextmanager
+def captures_completed(device: torch.device) -> Iterator[None]:
+    """Waits for the GPU after each capture of a CUDA graph.
+
+    In torch 2.11, a capture zeroes the graph's position in the random stream, on a CUDA stream of its own. On a busy
+    GPU that can land after the first replay has set the position, which then draws the seed's first numbers again.
+    """
+    end = torch.cuda.CUDAGraph.capture_end
+
+    def end_and_wait(graph: torch.cuda.CUDAGraph) -> None:
+        end(graph)
+        synchronize(device)
+
+    with patch.object(torch.cuda.CUDAGraph, "capture_end", end_and_wait):
+        yield
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchqual._util.devices import is_out_of_memory, random_position, seed_everything, synchronize
+from torchqual._util.devices import captures_completed, is_out_of_memory, random_position, seed_everything, synchronize
 from torchqual._util.errors import ContractError, PackageError, UnsupportedTorchError, first_line
 from torchqual._util.hashing import hash_text
 from torchqual._util.ranks import from_each_rank, leave, on_any_rank
@@ -216,6 +216,7 @@ class _Observer:
         with (
             turn(alone=False) if self.is_eager and device.type == "cuda" else nullcontext(),
             self.watch.counting_operators() if counting else nullcontext() as operators,
+            captures_completed(device),
             blaming_the_model(),
             self.watcher(record, self.watch) if self.watcher else nullcontext(),
         ):
