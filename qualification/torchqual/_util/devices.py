@@ -11,6 +11,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from torchqual._util.errors import with_causes
+
 SEED = 0
 
 
@@ -71,11 +73,10 @@ def memory_errors(device: torch.device) -> int:
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Also where that only caused it. torch gives its libraries' failures no type of their own."""
-    while error is not None:
-        if isinstance(error, torch.OutOfMemoryError) or re.search("CUDA.* out of memory|_ALLOC_FAILED", str(error)):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+    return any(
+        isinstance(cause, torch.OutOfMemoryError) or re.search("CUDA.* out of memory|_ALLOC_FAILED", str(cause))
+        for cause in with_causes(error)
+    )
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Iterator
 
 DISK_FULL = "a disk is full"
 
@@ -44,10 +45,13 @@ def first_line(error: BaseException) -> str:
     return f"{text} ({DISK_FULL})" if DISK_FULL not in text and is_out_of_disk(error) else text
 
 
-def is_out_of_disk(error: BaseException | None) -> bool:
-    """By the system's own words, which a C++ compiler prints too, far down in an error that has no number."""
+def with_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
-        if any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
-            return True
+        yield error
         error = error.__cause__ or error.__context__
-    return False
+
+
+def is_out_of_disk(error: BaseException) -> bool:
+    """By the system's own words, which a C++ compiler prints too, far down in an error that has no number."""
+    words = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
+    return any(each in str(cause) for cause in with_causes(error) for each in words)
