@@ -11,9 +11,10 @@ from trials import CPU, declare, judged, kinds, planted, traced
 
 from torchqual._util import spill
 from torchqual.declare.subject import Subject
+from torchqual.execute.references import record_missing
 from torchqual.record import observe
 from torchqual.record.effects import memory
-from torchqual.record.reference import Reference, record_missing, record_reference
+from torchqual.record.reference import Reference, record_reference
 from torchqual.trial import setup
 from torchqual.trial.eager import LocalEager
 

@@ -7,7 +7,8 @@ from projects import UNTIMED, qualify, write
 from trials import CPU, Net
 
 from torchqual.declare.subject import Subject
-from torchqual.record.reference import record_reference, recorded_once
+from torchqual.record.reference import record_reference
+from torchqual.trial.probe import recorded_once
 
 # Builds that only wait for one another, in place of real ones.
 WAITING = """

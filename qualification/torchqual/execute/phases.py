@@ -19,7 +19,7 @@ from torchqual.declare.subject import Side, Step
 from torchqual.declare.target import Arguments
 from torchqual.execute.children.context import with_declaration
 from torchqual.execute.job import Job
-from torchqual.execute.references import record_in_child
+from torchqual.execute.references import record_in_child, record_missing
 from torchqual.execute.result import PhaseResult
 from torchqual.execute.work import PhaseWork, load_declaration, load_setup
 from torchqual.explain.diagnose import diagnose
@@ -33,7 +33,7 @@ from torchqual.findings.ids import LATENCY_CHECKS
 from torchqual.judge import Judgement
 from torchqual.judge.lossy import Stepped, lossy_budget
 from torchqual.judge.metrics import Scoring, metrics
-from torchqual.record.reference import Reference, record_missing, record_reference
+from torchqual.record.reference import Reference, record_reference
 from torchqual.report.measured import Latency, Profile, Startup, Swept
 from torchqual.runtimes.freshness import never_stale
 from torchqual.trial import speed

@@ -4,11 +4,13 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
 
+from torchqual._util import spill
 from torchqual._util.devices import frozen_heap, memory_errors, own_random_state, release_memory
 from torchqual._util.errors import DeclarationError, UnsupportedTorchError, first_line
 from torchqual._util.turns import device_lock, sharing_device
@@ -22,7 +24,7 @@ from torchqual.execute.result import PhaseResult
 from torchqual.execute.task import Task
 from torchqual.findings import Finding, Kind, Status
 from torchqual.record.observe import ModelError
-from torchqual.record.reference import Reference, record_missing, record_reference
+from torchqual.record.reference import Reference, record_reference
 from torchqual.record.replay import with_replay
 
 
@@ -49,6 +51,20 @@ def record_in_child(job: Job, subject: Subject, step: Step) -> PhaseResult:
     result = _failure_of(record, subject) or PhaseResult()
     result.short_of_memory = bool(memory_errors(subject.device))
     return result
+
+
+def record_missing(
+    full: Path, own: Path, step: Step, record: Callable[[Step, Reference | None], Reference | None], timeout: float = -1
+) -> None:
+    """The full-precision reference, then the one after a variant's lossy `step`. `record` gives None to stop."""
+    for path, applied in {full: None, own: step}.items():
+        with FileLock(path.with_suffix(".lock"), timeout=timeout):
+            if not path.exists():
+                with spill.destined_for(path):
+                    if (reference := record(applied, Reference.load(full) if applied else None)) is None:
+                        return
+                    reference.save(path)
+        reference = None  # before the next is recorded
 
 
 def _failure_of(record: Callable[[], None], subject: Subject) -> PhaseResult | None:

@@ -2,20 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from torchqual._compat.dynamo import compiler_imported
 from torchqual._util import spill
 from torchqual._util.devices import release_memory
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import Flat, has_storage
-from torchqual._util.turns import PATIENCE_S
 from torchqual.comparison import Bounds, Precision, compare
 from torchqual.comparison.precision import FLOAT32, for_quantised_activations
 from torchqual.declare.declaration import Declaration
@@ -231,33 +229,6 @@ def reference_for(
     for number, kept in traces.items():
         reference.choices[number] = [each.as_hint for each in kept.made if each.key[0] in in_doubt]
     return reference
-
-
-def record_missing(
-    full: Path, own: Path, step: Step, record: Callable[[Step, Reference | None], Reference | None], timeout: float = -1
-) -> None:
-    """The full-precision reference, then the one after a variant's lossy `step`. `record` gives None to stop."""
-    for path, applied in {full: None, own: step}.items():
-        with FileLock(path.with_suffix(".lock"), timeout=timeout):
-            if not path.exists():
-                with spill.destined_for(path):
-                    if (reference := record(applied, Reference.load(full) if applied else None)) is None:
-                        return
-                    reference.save(path)
-        reference = None  # before the next is recorded
-
-
-def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
-    """By whichever process comes first. One without a golden, which memory may have cost it, is not handed on."""
-    # A neighbour that hangs must cost only its own variant.
-    with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=PATIENCE_S):
-        if path.exists():
-            return Reference.load(path)
-        if (reference := record()).golden:
-            with suppress(OSError, RuntimeError):  # a full disk must not cost the sweep this input
-                reference.save(path)
-        return reference
-    return record()
 
 
 def _eager(

@@ -1,11 +1,16 @@
 """One further input, judged as the declared ones are."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from torchqual._util.hashing import hash_text, hash_tree
 from torchqual._util.ranks import from_each_rank, has_peers, on_any_rank
 from torchqual._util.tree import has_storage, tensors_in
+from torchqual._util.turns import PATIENCE_S
 from torchqual.declare.subject import Route
 from torchqual.declare.target import Arguments
 from torchqual.declare.variant import Example
@@ -15,13 +20,26 @@ from torchqual.judge.kernels import kernel_finding
 from torchqual.judge.lossy import Stepped, lossy_budget
 from torchqual.record.observe import ModelError
 from torchqual.record.recording import Recording
-from torchqual.record.reference import Reference, recorded_once
+from torchqual.record.reference import Reference
 from torchqual.trial.setup import Setup, Started
 from torchqual.trial.stages import Blame, Stage
 
 
 class RefusedError(Exception):
     """The input is outside the eager model's domain, so it proves nothing."""
+
+
+def recorded_once(path: Path, record: Callable[[], Reference]) -> Reference:
+    """By whichever process comes first. One without a golden, which memory may have cost it, is not handed on."""
+    # A neighbour that hangs must cost only its own variant.
+    with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=PATIENCE_S):
+        if path.exists():
+            return Reference.load(path)
+        if (reference := record()).golden:
+            with suppress(OSError, RuntimeError):  # a full disk must not cost the sweep this input
+                reference.save(path)
+        return reference
+    return record()
 
 
 def why_no_further_inputs(reference: Reference) -> str | None:
