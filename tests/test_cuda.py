@@ -206,7 +206,7 @@ def test_a_random_cuda_graph_raises_no_alarm_when_the_gpu_is_busy_at_its_capture
         @torch.library.custom_op("tests::slow_in_replay", mutates_args=())
         def slow_in_replay(x: torch.Tensor) -> torch.Tensor:
             if torch.cuda.is_current_stream_capturing():
-                torch.cuda._sleep(CYCLES)
+                torch.cuda._sleep(3 * CYCLES)
             return x.clone()
 
         slow_in_replay.register_fake(lambda x: torch.empty_like(x))
