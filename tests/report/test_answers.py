@@ -26,8 +26,8 @@ def variant(name, *, slower=1.0, cold=1.0, wider=1.0, **changes):
     latency.compiled.median_s *= slower
     latency.compiled.samples_s = [each * slower for each in latency.compiled.samples_s]
     latency.speedup /= slower
-    low, high = (each / slower for each in latency.speedup_interval)
-    latency.speedup_interval = low / wider, high * wider
+    spread = 1.04 * wider  # not the measured one, which each new run changes
+    latency.speedup_interval = latency.speedup / spread, latency.speedup * spread
     startup.cold_s *= cold
     return replace(
         BASE, **{"id": f"a.py::Matting[{name}]", "variant": name, "latency": latency, "startup": startup} | changes
