@@ -65,11 +65,11 @@ class RememberedNoise(LocalEager):
         return {}
 
     def noise(
-        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
+        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str], ties: bool = False
     ) -> list[Reference]:
-        key = tuple(map(hash_tensor, tensors_in(calls).values())), tuple(plan), gradients
+        key = tuple(map(hash_tensor, tensors_in(calls).values())), tuple(plan), gradients, ties
         if key not in self.drawn:
-            self.drawn[key] = super().noise(calls, route, plan, gradients)
+            self.drawn[key] = super().noise(calls, route, plan, gradients, ties)
         return self.drawn[key]
 
 

@@ -14,6 +14,7 @@ class CaveatKind(StrEnum):
     CHOICES_UNSEEN = auto()
     ZERO_GRADIENT = auto()
     NOISY_GRADIENT = auto()
+    GRADIENT_TIES = auto()
     UNOBSERVED_STATE = auto()
     PYTHON_STATE_LOST = auto()
     NOT_SWEPT = auto()

@@ -87,10 +87,10 @@ class EagerInTurn(Eager):
             return eager.following(calls, route, lead)
 
     def noise(
-        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
+        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str], ties: bool = False
     ) -> list[Reference]:
         with self._eager() as eager:
-            return eager.noise(calls, route, plan, gradients)
+            return eager.noise(calls, route, plan, gradients, ties)
 
     @contextmanager
     def _eager(self) -> Iterator[LocalEager]:

@@ -1,6 +1,7 @@
 """The gradients of parameters and inputs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -56,13 +57,14 @@ def _presence(ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
 def _values(sides: Sides, ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
     zeros = {path: value.new_zeros(()).expand_as(value) for path, value in (ours.gradients | theirs.gradients).items()}
     sizes = sorted(size for value in theirs.gradients.values() if value.numel() and (size := _typical_size(value)))
+    precision = for_long_sums(sides.reference.precision)
     comparison = sides.compare(
         ID,
         ours,
         lambda call: Flat(zeros | call.gradients),
         Bounds(finite=sides.bounds.finite if sides.bounds else True),
         scale=sizes[len(sizes) // 2] if sizes else 0.0,
-        precision=for_long_sums(sides.reference.precision),
+        precision=replace(precision, ceiling=sides.gradient_ceiling or precision.ceiling),
     )
     return (mismatch_finding(ID, ours, each, Kind.GRADIENT) for each in comparison.mismatches)
 

@@ -31,6 +31,8 @@ class Sides:
     resampled: bool = False
     flips: bool = False
     """As in `compare`, for the outputs."""
+    gradient_ceiling: float | None = None
+    """In place of the precision's."""
     counts: Callable[[Finding], bool] | None = None
     """For a candidate with random numbers of its own: whether chance cannot explain a finding."""
     measured: list[Measurement] = field(default_factory=list, init=False)

@@ -1,7 +1,7 @@
 """Eager and golden on other calls than the declared ones: a sweep's, and further samples of the noise."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,6 +18,8 @@ from torchqual.trial.choices.following import Followed, Lead, follow
 from torchqual.trial.summation import RunningSums
 
 NOISE_DRAWS = 6
+REACH = 4
+"""Times a kernel's rounding, so that a tie which the kernel flipped is all but sure to flip in some sample."""
 
 
 class Eager(Protocol):
@@ -32,9 +34,12 @@ class Eager(Protocol):
         """With the candidate's choices, as far as they can be found."""
 
     def noise(
-        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
+        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str], ties: bool = False
     ) -> list[Reference]:
-        """For slightly changed calls. Of the gradients, which may be very large, only those named are kept."""
+        """For slightly changed calls. Of the gradients, which may be very large, only those named are kept.
+
+        With `ties`, for the same calls instead, in pairs whose rounding is exaggerated in opposite directions.
+        """
 
 
 @dataclass
@@ -56,14 +61,13 @@ class LocalEager(Eager):
         return follow(self.subject.routed(route), self.step, calls, lead)
 
     def noise(
-        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
+        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str], ties: bool = False
     ) -> list[Reference]:
-        floats = any(tensor.is_floating_point() for tensor in tensors_in(calls).values())
         drawn = []
         for seed in range(NOISE_DRAWS):
             # A missing sample excuses nothing. The model may refuse the changed inputs, or a second copy may not fit.
             with suppress(ModelError, torch.OutOfMemoryError):
-                drawn.append(self._draw(clone(calls), route, plan, seed, weights_too=not floats))
+                drawn.append(self._draw(clone(calls), route, plan, seed, ties=ties))
                 _keep_gradients(drawn[-1], gradients)
             release_memory()
         return drawn
@@ -81,9 +85,9 @@ class LocalEager(Eager):
             side.reset()
         return side
 
-    def _draw(
-        self, calls: list[Arguments], route: Route, plan: Sequence[int], seed: int, *, weights_too: bool
-    ) -> Reference:
+    def _draw(self, calls: list[Arguments], route: Route, plan: Sequence[int], seed: int, *, ties: bool) -> Reference:
+        weights_too = not (ties or any(tensor.is_floating_point() for tensor in tensors_in(calls).values()))
+
         def changed(side: Side) -> Side:
             # A quantised weight stays as it is, so the one that golden has in its place must too.
             if weights_too:
@@ -94,8 +98,13 @@ class LocalEager(Eager):
         eager = subject.side(self.step)
         weights, for_golden = parameters_of(eager.model).items(), golden_step(eager, self.step)
         fixed = {name for name, weight in weights if not has_storage(weight) or weight.itemsize == 1}
-        _jitter(list(tensors_in(calls).values()), seed)
-        with RunningSums(seed) if seed % 2 else nullcontext():
+        rounding: AbstractContextManager[object]
+        if ties:
+            rounding = RunningSums(seed // 2, gain=REACH * (-1) ** seed)
+        else:
+            _jitter(list(tensors_in(calls).values()), seed)
+            rounding = RunningSums(seed) if seed % 2 else nullcontext()
+        with rounding:
             return reference_for(changed(eager), lambda: changed(subject.side(for_golden, golden=True)), calls, plan)
 
 

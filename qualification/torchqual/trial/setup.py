@@ -20,6 +20,7 @@ from torchqual.record.recording import Recording
 from torchqual.record.reference import Reference
 from torchqual.report.measured import Start
 from torchqual.trial.candidate import Candidate
+from torchqual.trial.choices import kinks
 from torchqual.trial.choices.reading import lead_of
 from torchqual.trial.choices.ties import judge_following, judge_unwatched, must_follow, ties_of
 from torchqual.trial.eager import NOISE_DRAWS, Eager, LocalEager
@@ -181,22 +182,31 @@ class Setup:
         in_doubt = any(
             limit.basis is Basis.DIRECT or (limit.basis is Basis.RULE and limit.used < HOPELESS) for _, limit in missed
         )
-        if not on_any_rank(in_doubt and reference.golden):
+        in_doubt = on_any_rank(in_doubt and reference.golden)
+        if not (in_doubt or kinks.may_be_flips(first, sides)):
             return first
         doubted = frozenset(each.output.path for each, _ in missed if each.check is CheckId.GRADIENTS)
         numbers = sorted(set().union(*from_each_rank({each.call for each, _ in missed})))
         in_a_repeat = on_any_rank(reference.drifts and any(each.repeat for each, _ in missed))
 
-        def judged(wanted: list[int]) -> Judgement:
+        def sampled(wanted: list[int], *, ties: bool = False) -> Sides:
             plan = reference.eager.plan if in_a_repeat else []
             if in_a_repeat or self.calls_depend_on_order:
                 wanted = list(range(1, (len(calls) if in_a_repeat else wanted[-1]) + 1))
-            noise = self.eager.noise([calls[number - 1] for number in wanted], route, plan, doubted)
+            noise = self.eager.noise([calls[number - 1] for number in wanted], route, plan, doubted, ties)
             enough = sum(each.golden is not None for each in noise) >= NOISE_DRAWS / 2
-            second = judge(replace(sides, noise=noise, sampled_calls=wanted, resampled=enough))
-            second.add([Note(f"eager's noise was also sampled on {len(noise)} slightly changed inputs")])
-            second.ties = first.ties
-            return second
+            return replace(sides, noise=noise, sampled_calls=wanted, resampled=enough)
+
+        def judged(wanted: list[int]) -> Judgement:
+            found = first
+            if in_doubt:
+                found = judge(more := sampled(wanted))
+                found.add([Note(f"eager's noise was also sampled on {len(more.noise)} slightly changed inputs")])
+                del more
+            if kinks.may_be_flips(found, sides):
+                found = kinks.judge_flips(found, sampled(wanted, ties=True), wanted)
+            found.ties = first.ties
+            return found
 
         # The samples are twelve more recordings, and one call that is still wrong settles the verdict.
         sizes = {(each.call, each.output.path): math.prod(each.output.shape) for each, _ in missed}

@@ -1,5 +1,6 @@
-"""Eager as it would round if it added term by term, as a compiled kernel may, and not pairwise or in fp64."""
+"""Eager as it would round if it added term by term, as a compiled kernel may, and not in pieces or in fp64."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,32 +8,59 @@ import torch
 from torch import Tensor
 
 from torchqual._compat.tensors import TorchDispatchMode, decomposition, pytree
+from torchqual._util.tree import has_storage
+from torchqual.record.kernels.sums import LONGEST_RUN, term_by_term
 
 SUMS = ("sum", "mean", "var", "var_mean", "std", "linalg_vector_norm")
-HOLD_SUMS = ("batch_norm", "group_norm", "layer_norm", "softmax", "mse_loss")
-LONGEST_RUN = 4096  # Inductor adds longer sums in pieces of this length
-ERROR = 0.2  # of a running sum of n terms, in units in the last place, over the root of n
+FIRST_FACTOR = {"convolution": 0, "mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+HOLD_SUMS = ("batch_norm", "group_norm", "instance_norm", "layer_norm", "softmax", "mse_loss")
+# Under inference_mode these arrive whole.
+HOLD_PRODUCTS = ("linear", "matmul", "einsum", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))
+# The error of a running sum of n terms, in units in the last place, over the root of n.
+SUM_ERROR = 0.2
+# That of n products has two parts: a share of the total, and one of each term, which stays where the total cancels.
+TOTAL_ERROR, TERM_ERROR = 0.09, 0.06
 
 
 class RunningSums(TorchDispatchMode):
     """Gives each fp32 sum a random error of the size that a running sum has. The model then carries it on."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, gain: float = 1.0) -> None:
         super().__init__()
-        self.generator = torch.Generator().manual_seed(seed)
+        self.gain = gain
+        self.generator_on = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if not (args and isinstance(args[0], Tensor) and args[0].dtype == torch.float32):
+        operands = [each for each in pytree.tree_leaves(args) if isinstance(each, Tensor)]
+        is_plain = func.namespace == "aten" and all(map(has_storage, operands))
+        if not (is_plain and operands and operands[0].dtype == torch.float32):
             return func(*args, **kwargs)
-        if name.endswith(HOLD_SUMS) and (parts := decomposition(func)):
+        if any(part in name for part in HOLD_SUMS) or name in HOLD_PRODUCTS:
             with self:
-                return parts(*args, **kwargs)
-
-        def rounded(total: Tensor) -> Tensor:
-            terms = min(args[0].numel() / max(total.numel(), 1), LONGEST_RUN)
-            error = ERROR * math.sqrt(terms) * 2**-23 * torch.randn(total.shape, generator=self.generator)
-            return total.add_(total * error.to(total))
-
+                if (result := (decomposition(func) or func.decompose)(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if name in FIRST_FACTOR:
+            place = FIRST_FACTOR[name]
+            terms = _convolved(*args) if name == "convolution" else args[place].size(-1)
+            factor = self._rounded(args[place].clone(), TERM_ERROR, terms)
+            return self._rounded(func(*args[:place], factor, *args[place + 1 :], **kwargs), TOTAL_ERROR, terms)
         result = func(*args, **kwargs)
-        return pytree.tree_map_only(Tensor, rounded, result) if name in SUMS else result
+        if name in ("sum", "mean"):
+            drift = term_by_term(func, args, kwargs, result.clone()) - result
+            result.add_(drift.nan_to_num_(0, 0, 0), alpha=self.gain)
+        for total in pytree.tree_leaves(result) if name in SUMS else ():
+            self._rounded(total, SUM_ERROR, min(operands[0].numel() / max(total.numel(), 1), LONGEST_RUN))
+        return result
+
+    def _rounded(self, values: Tensor, error: float, terms: float) -> Tensor:
+        drawn = torch.randn(values.shape, generator=self.generator_on(values.device), device=values.device)
+        change = drawn.to(values.dtype).mul_(values).nan_to_num_(0, 0, 0)  # a mask's -inf stays as it is
+        return values.add_(change, alpha=self.gain * error * math.sqrt(terms) * 2**-23)
+
+
+def _convolved(_: Tensor, weight: Tensor, *options: Any) -> float:
+    """How many products each element of a convolution's result adds."""
+    _, stride, _, _, transposed, _, groups = options
+    inputs = weight.shape[0] / groups / math.prod(stride) if transposed else weight.shape[1]
+    return float(inputs * math.prod(weight.shape[2:]))

@@ -52,9 +52,9 @@ class UntouchedEager(Eager):
         return self._ask("following", calls, route, lead)
 
     def noise(
-        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str]
+        self, calls: list[Arguments], route: Route, plan: Sequence[int], gradients: frozenset[str], ties: bool = False
     ) -> list[Reference]:
-        return self._ask("noise", calls, route, plan, gradients)
+        return self._ask("noise", calls, route, plan, gradients, ties)
 
     def close(self) -> None:
         self._ours.close()

@@ -19,6 +19,7 @@ from torchqual.comparison.precision import least_step
 from torchqual.record.kernels import operators, widening
 from torchqual.record.kernels.operators import Role, is_fp8, is_narrow, role_of
 from torchqual.record.kernels.pieces import Piece
+from torchqual.record.kernels.sums import term_by_term
 
 Apply = Callable[[Step, Mapping[str, Any]], Any]
 BFLOAT16, TF32 = 2**-7, 2**-9
@@ -57,6 +58,8 @@ class Evaluation:
 
         def apply(step: Step, values: Mapping[str, Any]) -> Any:
             result = self._call(step, values)
+            if role_of(step) is Role.ACCUMULATES and not any(map(is_narrow, pytree.tree_leaves(self.dtypes))):
+                result = term_by_term(operators.function_of(step.operator), *self._arguments(step, values), result)
             self.dtypes[step.name] = _dtypes(result)
             operands, results = _tensors([values[name] for name in step.reads]), _tensors(result)
             self.on_gpu = self.on_gpu or next((each.device for each in results if each.is_cuda), None)

@@ -1,0 +1,179 @@
+"""In fp32, what another order of adding does: to the values, and to ties inside a derivative."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from trials import caveats, declare, judged, kinds, planted, trial
+
+from torchqual import inductor
+from torchqual.trial.summation import RunningSums
+
+
+def term_by_term(rows, columns):
+    total = torch.zeros(len(rows), columns.shape[1])
+    for left, right in zip(rows.T.double(), columns.double(), strict=True):
+        total = torch.addr(total.double(), left, right).float()
+    return total
+
+
+def wide_convolutions(width):
+    layers = [nn.Conv2d(3, width, 3, stride=4), *(nn.Conv2d(width, width, 3, padding=1) for _ in range(2))]
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight)
+    return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_wide_convolutions_compiled_to_channels_last_raise_no_alarm(mode):
+    declared = declare(
+        lambda: wide_convolutions(512), lambda: [torch.rand(1, 3, 48, 48)], run=lambda _, model, x: mode()(model)(x)
+    )
+    assert not judged(declared, inductor()).findings
+    assert judged(declared, planted(lambda f, x: f(x) * 1.00001)).failures
+
+
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+def test_a_matmul_may_add_term_by_term(draw):
+    weight = draw(8192, 64, generator=torch.Generator().manual_seed(1))
+    declared = declare(lambda: lambda x: x @ weight.to(x), lambda: [draw(64, 8192)])
+    assert not judged(declared, planted(lambda f, x: (f(x), term_by_term(x, weight))[1])).findings
+    assert judged(declared, planted(lambda f, x: f(x) * 1.00001)).failures
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: F.linear(x, w, w[:, 0]),
+        lambda x, w: torch.einsum("ik,jk->ij", x, w),
+        lambda x, w: (x[None] @ w.T[None])[0],
+        lambda x, w: F.conv1d(x[..., None], w[..., None])[..., 0],
+        lambda x, w: F.conv_transpose2d(x[..., None, None], w.T[..., None, None])[..., 0, 0],
+    ],
+)
+def test_the_error_that_is_modelled_is_that_of_a_running_sum(product, mode):
+    x, w = torch.randn(2, 64, 2048, generator=torch.Generator().manual_seed(0))
+    real = term_by_term(x, w.T) - x.double() @ w.T.double()
+    with mode(), RunningSums(0):
+        rounded = product(x, w)
+    assert (rounded - product(x, w)).norm() == pytest.approx(real.norm(), rel=0.25)
+
+
+def test_equal_terms_may_all_round_one_way():
+    """The gradient of a pooled mean is the same at each position, and a batch norm's derivative adds those up."""
+
+    def model():
+        def block(inputs):
+            return nn.Conv2d(inputs, 64, 3), nn.BatchNorm2d(64), nn.GELU()
+
+        return nn.Sequential(*block(3), *block(64), nn.BatchNorm2d(64), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+
+    declared = declare(model, lambda: [torch.randn(8, 3, 24, 24)], gradients=True, kernels=True)
+    assert not judged(declared, inductor()).findings
+    assert judged(declared, planted(lambda f, x: (y := f(x)) + 0.001 * (y - y.detach()))).failures
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
+@pytest.mark.parametrize("axes", [{}, {"dim": 1}, {"dim": (-1, 0), "keepdim": True}], ids=str)
+def test_a_running_sum_is_the_same_sum(reduce, axes):
+    x = torch.rand(3, 5000, 2).transpose(0, 2)
+    x[0, 0, 0] = -torch.inf
+    with RunningSums(0):
+        total = reduce(x, **axes)
+    torch.testing.assert_close(total, reduce(x, **axes), rtol=2e-5, atol=0)
+
+
+KINKS = {
+    "relu": F.relu,
+    "leaky": F.leaky_relu,
+    "clipped": lambda y: F.hardtanh(y, -6, 0),
+    "L1": torch.abs,
+    "pooling": lambda y: F.max_pool1d(torch.stack([y, torch.zeros_like(y)], -1), 2)[..., 0],
+    "smooth": F.gelu,
+}
+
+
+TIE = 2**-22
+"""About the rounding of a running sum of 1,024 such terms."""
+
+
+class Tied(nn.Module):
+    """One score is `gap` below its kink. Its terms have few digits, so that eager is exact there on any machine."""
+
+    def __init__(self, kink, gap):
+        super().__init__()
+        self.kink, self.first, self.last = KINKS[kink], nn.Linear(1024, 64), nn.Linear(64, 8)
+        self.first.weight.data[0].mul_(1024).round_().div_(1024)
+        self.first.bias.data[0] = -gap - tied_input()[0].double() @ self.first.weight[0].double()
+
+    def forward(self, x):
+        return self.last(self.kink(self.first(x))).square().mean()
+
+
+def tied_input():
+    return torch.randn(64, 1024, generator=torch.Generator().manual_seed(3)).mul(16).round() / 16
+
+
+def tied(kink, gap=TIE, **members):
+    return declare(lambda: Tied(kink, gap), lambda: [tied_input()], gradients=True, **members)
+
+
+def nudged(by, gain=1.0):
+    """Moves that score, and scales the gradients before it."""
+
+    def hook(_, args, y):
+        y = y + by * (torch.arange(y.numel()).view_as(y) == 0)
+        return y.detach() + gain * (y - y.detach())
+
+    def build(model, example):
+        model.first.register_forward_hook(hook)
+        return torch.compile(model, backend="eager")
+
+    return build
+
+
+@pytest.mark.parametrize("kink", [each for each in KINKS if each != "smooth"])
+def test_a_tie_that_only_the_candidate_flips_raises_no_alarm(kink):
+    found = judged(tied(kink), nudged(2 * TIE))
+    assert not found.findings
+    assert "gradient_ties" in caveats(found)
+
+
+def test_nor_does_what_it_leads_to_in_later_steps():
+    def run(self, model, x):
+        optimiser = torch.optim.SGD(model.parameters(), lr=1.0)
+        optimiser.zero_grad()
+        (loss := model(x)).backward()
+        optimiser.step()
+        return loss
+
+    declared = declare(lambda: Tied("relu", TIE), lambda: [tied_input()] * 3, gradients=True, run=run)
+    found = judged(declared, nudged(2 * TIE))
+    assert not found.findings
+    assert "gradient_ties" in caveats(found)
+
+
+@pytest.mark.parametrize(
+    ("kink", "gap", "variant"),
+    [
+        ("relu", TIE, nudged(2 * TIE, gain=1.05)),
+        ("relu", 1e-3, nudged(2e-3)),
+        ("relu", 1e-3, nudged(0, gain=1.0001)),
+        ("smooth", TIE, nudged(0, gain=1.0001)),
+    ],
+    ids=["a fault beside the flip", "a flip that was no tie", "no tie", "no kink"],
+)
+def test_ties_excuse_no_other_wrong_gradient(kink, gap, variant):
+    assert ("gradients", "gradient") in kinds(judged(tied(kink, gap), variant))
+
+
+def test_a_pass_that_rests_on_flips_has_its_kernels_judged():
+    def build(model, example):
+        nudged(2 * TIE)(model, example)
+        return inductor()(model, example)
+
+    found = trial(tied("relu"), build)
+    figures = found.inspector.evidence().figures
+    assert (found.judgement.findings, caveats(found.judgement)) == ([], {"gradient_ties"})
+    assert figures.judged == figures.total > 0
