@@ -74,6 +74,23 @@ def test_equal_terms_may_all_round_one_way():
     assert judged(declared, planted(lambda f, x: (y := f(x)) + 0.001 * (y - y.detach()))).failures
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_running_mean_that_is_zero_but_for_rounding_raises_no_alarm(dtype):
+    def declared():
+        return nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 64, bias=False), nn.BatchNorm1d(64)).to(dtype)
+
+    def shifted(by):
+        def build(model, example):
+            compiled = torch.compile(model, backend="eager")
+            return lambda x: (compiled(x.flip(0)).flip(0), model[2].running_mean.add_(by))[0]
+
+        return build
+
+    norms = declare(declared, lambda: [torch.randn(512, 64).to(dtype)])
+    assert not judged(norms, shifted(0)).findings
+    assert kinds(judged(norms, shifted(200 * torch.finfo(dtype).eps))) == {("side_effects", "state")}
+
+
 @pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
 @pytest.mark.parametrize("axes", [{}, {"dim": 1}, {"dim": (-1, 0), "keepdim": True}], ids=str)
 def test_a_running_sum_is_the_same_sum(reduce, axes):

@@ -16,6 +16,8 @@ class Precision:
     """Eager's relative RMS distance from golden, past which it is not rounding noise."""
     direct: tuple[float, float, float]
     """Without golden: mean, p99 and max of |candidate − eager|, over the output's RMS."""
+    cancelling: float = 64
+    """Units in the last place of its terms that the noise of a result which cancels may have."""
 
 
 FLOAT64 = Precision("float64", 2**-52, 8, 8, 1e-9, (1e-11, 1e-10, 1e-9))
@@ -39,6 +41,11 @@ def for_long_sums(precision: Precision) -> Precision:
     if precision.eps > FLOAT32.eps:
         return precision
     return replace(precision, floor=LONG_SUM * precision.floor, bias_floor=LONG_SUM * precision.bias_floor)
+
+
+def for_flipped_ties(precision: Precision) -> Precision:
+    """For fp32 gradients. One tie that flips in a small batch can take their noise over the ceiling."""
+    return replace(precision, ceiling=BFLOAT16.ceiling, cancelling=precision.ceiling / precision.eps)
 
 
 def for_averages(precision: Precision) -> Precision:

@@ -37,7 +37,7 @@ def rounding_noise(samples: Sequence[Measurement], precision: Precision, scale: 
     size = max(sample.size.rms for sample in samples)
     # What vanishes at a higher precision is a zero plus rounding, which grows with the number of terms.
     zero = 1000 * size < max((sample.noise.rms for sample in samples if sample.noise), default=0.0)
-    share = min(8, 4096 * precision.eps) if zero else min(precision.ceiling, 64 * precision.eps)
+    share = min(8, 4096 * precision.eps) if zero else min(precision.ceiling, precision.cancelling * precision.eps)
     ceiling = max(precision.ceiling * size, share * scale)
     return [sample.noise for sample in samples if sample.noise and sample.noise.rms <= ceiling]
 

@@ -1,16 +1,12 @@
 """The gradients of parameters and inputs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-
-from torch import Tensor
 
 from torchqual._util.tree import Flat
 from torchqual.comparison import Bounds
-from torchqual.comparison.precision import for_long_sums
+from torchqual.comparison.precision import for_flipped_ties, for_long_sums
 from torchqual.findings import Basis, Caveat, CaveatKind, CheckId, Finding, Kind, Phase, Remark, Status, check
-from torchqual.judge.sides import Sides, finding_in, listed, mismatch_finding
-from torchqual.record.bits import sample_of
+from torchqual.judge.sides import Sides, finding_in, listed, mismatch_finding, typical_size
 from torchqual.record.recording import CallRecord, gradient_path
 
 ID = CheckId.GRADIENTS
@@ -56,19 +52,13 @@ def _presence(ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
 
 def _values(sides: Sides, ours: CallRecord, theirs: CallRecord) -> Iterator[Finding]:
     zeros = {path: value.new_zeros(()).expand_as(value) for path, value in (ours.gradients | theirs.gradients).items()}
-    sizes = sorted(size for value in theirs.gradients.values() if value.numel() and (size := _typical_size(value)))
     precision = for_long_sums(sides.reference.precision)
     comparison = sides.compare(
         ID,
         ours,
         lambda call: Flat(zeros | call.gradients),
         Bounds(finite=sides.bounds.finite if sides.bounds else True),
-        scale=sizes[len(sizes) // 2] if sizes else 0.0,
-        precision=replace(precision, ceiling=sides.gradient_ceiling or precision.ceiling),
+        scale=typical_size(theirs.gradients.values()),
+        precision=for_flipped_ties(precision) if sides.gradient_ties else precision,
     )
     return (mismatch_finding(ID, ours, each, Kind.GRADIENT) for each in comparison.mismatches)
-
-
-def _typical_size(tensor: Tensor) -> float:
-    """The RMS, of a large tensor from a sample."""
-    return float(sample_of(tensor, 2**18).abs().double().nan_to_num(0, 0, 0).square().mean().sqrt())

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from torchqual._util.tree import Flat
+from torchqual._util.tree import Flat, has_storage
 from torchqual.comparison import Bounds
 from torchqual.comparison.precision import FLOAT8
 from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Phase, Remark, check
-from torchqual.judge.sides import Sides, finding_in, listed, mismatch_finding
+from torchqual.judge.sides import Sides, finding_in, listed, mismatch_finding, typical_size
 from torchqual.judge.updates import wrong_updates
 from torchqual.record.recording import CallRecord
 
@@ -56,7 +56,9 @@ def _state(sides: Sides, ours: CallRecord, theirs: CallRecord) -> Iterator[Remar
         def state(call: CallRecord) -> Flat:
             return Flat({name: call.state.get(name, start.get(name)) for name in names})
 
-        found = sides.compare(ID, ours, state, ADMIT_NON_FINITE, precision=FLOAT8 if stepped else None)
+        # A running mean is zero but for rounding where only a linear layer lies between two norms.
+        scale = typical_size(each for each in state(theirs).tensors().values() if has_storage(each))
+        found = sides.compare(ID, ours, state, ADMIT_NON_FINITE, scale, FLOAT8 if stepped else None)
         yield from (mismatch_finding(ID, ours, each, Kind.STATE) for each in found.mismatches)
 
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchqual._util.tree import Flat
 from torchqual.comparison import Bounds, Comparison, Mismatch, Precision, compare
 from torchqual.findings import CheckId, Finding, Kind, Status
 from torchqual.judge.judgement import Measurement
+from torchqual.record.bits import sample_of
 from torchqual.record.choices.steps import course_of, stacked
 from torchqual.record.recording import CallRecord, Recording
 from torchqual.record.reference import Reference
@@ -31,8 +33,8 @@ class Sides:
     resampled: bool = False
     flips: bool = False
     """As in `compare`, for the outputs."""
-    gradient_ceiling: float | None = None
-    """In place of the precision's."""
+    gradient_ties: bool = False
+    """Whether `noise` shows the ties in derivatives."""
     counts: Callable[[Finding], bool] | None = None
     """For a candidate with random numbers of its own: whether chance cannot explain a finding."""
     measured: list[Measurement] = field(default_factory=list, init=False)
@@ -102,6 +104,14 @@ class Sides:
 def has_steps(ours: CallRecord, theirs: CallRecord) -> bool:
     """A variant may replace more than the target, and then call that in a way of its own."""
     return bool(ours.steps and theirs.steps) and course_of(ours.steps)[0] == course_of(theirs.steps)[0]
+
+
+def typical_size(values: Iterable[object]) -> float:
+    """The median of the tensors' RMS. One of them that cancels to nothing is measured against it."""
+    floats = (each for each in values if isinstance(each, Tensor) and (each.is_floating_point() or each.is_complex()))
+    samples = (sample_of(each, 2**18).abs().double().nan_to_num(0, 0, 0) for each in floats if each.numel())
+    sizes = sorted(size for each in samples if (size := float(each.square().mean().sqrt())))
+    return sizes[len(sizes) // 2] if sizes else 0.0
 
 
 def finding_in(call: CallRecord, check: CheckId, kind: Kind, path: str | None, text: str, **more: Any) -> Finding:

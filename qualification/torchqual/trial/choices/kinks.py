@@ -12,14 +12,13 @@ from torch import Tensor
 
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import has_storage
-from torchqual.comparison.precision import BFLOAT16, FLOAT32
+from torchqual.comparison.precision import FLOAT32, for_flipped_ties
 from torchqual.findings import Caveat, CaveatKind, CheckId
 from torchqual.judge import Judgement, Sides, judge
 from torchqual.judge.sides import listed
 from torchqual.record.reference import Reference
 
-CEILING = BFLOAT16.ceiling
-"""One flip in a small batch can take the noise over that of fp32."""
+CEILING = for_flipped_ties(FLOAT32).ceiling
 
 
 def may_be_flips(found: Judgement, sides: Sides) -> bool:
@@ -37,7 +36,7 @@ def judge_flips(found: Judgement, sides: Sides, calls: Collection[int]) -> Judge
     paths = _wrong_gradients(found)
     if not on_any_rank(_shows_flips(sides.noise, paths)):
         return found
-    again = judge(replace(sides, gradient_ceiling=CEILING))
+    again = judge(replace(sides, gradient_ties=True))
     if on_any_rank(any(each.call in calls for each in again.failures)):
         return found
     again.reference = found.reference
