@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from trials import caveats, declare, judged, kinds, planted, trial
+from trials import caveats, declare, judged, kinds, planted, traced, trial
 
 from torchqual import inductor
+from torchqual.judge import Judgement
+from torchqual.trial.snapshots.check import Snapshotting, snapshot
+from torchqual.trial.snapshots.taking import take_snapshot
 from torchqual.trial.summation import RunningSums
 
 
@@ -140,7 +143,7 @@ def nudged(by, gain=1.0):
     """Moves that score, and scales the gradients before it."""
 
     def hook(_, args, y):
-        y = y + by * (torch.arange(y.numel()).view_as(y) == 0)
+        y = y + by * (torch.arange(y.numel(), device=y.device).view_as(y) == 0)
         return y.detach() + gain * (y - y.detach())
 
     def build(model, example):
@@ -194,3 +197,30 @@ def test_a_pass_that_rests_on_flips_has_its_kernels_judged():
     figures = found.inspector.evidence().figures
     assert (found.judgement.findings, caveats(found.judgement)) == ([], {"gradient_ties"})
     assert figures.judged == figures.total > 0
+
+
+@pytest.mark.parametrize(("gain", "found"), [(1.0, set()), (1.05, {("snapshot", "values")})])
+def test_a_tie_that_flips_after_an_upgrade_fails_no_snapshot(gain, found, tmp_path):
+    def upgraded():
+        nudged(2 * TIE, gain)(model := Tied("relu", TIE), None)
+        return model
+
+    take_snapshot(trial(tied("relu"), traced), path := tmp_path / "snapshot.npz")
+    today, judgement = trial(declare(upgraded, lambda: [tied_input()], gradients=True), traced), Judgement()
+    judgement.run(snapshot, Snapshotting(today, path, update=False))
+    assert (kinds(judgement), caveats(judgement)) == (found, set() if found else {"gradient_ties"})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+class TestOnAGpu:
+    def test_a_triton_matmul_may_add_term_by_term(self):
+        declared = declare(lambda: nn.Linear(8192, 64).cuda(), lambda: [torch.randn(64, 8192).cuda()])
+        templates = inductor(options={"max_autotune": True, "max_autotune_gemm_backends": "TRITON"})
+        assert not trial(declared, templates, torch.device("cuda")).judgement.findings
+        assert trial(declared, planted(lambda f, x: f(x) * 1.00001), torch.device("cuda")).judgement.failures
+
+    @pytest.mark.parametrize(("gain", "is_right"), [(1.0, True), (1.05, False)])
+    def test_a_tie_may_flip(self, gain, is_right):
+        declared = declare(lambda: Tied("relu", TIE).cuda(), lambda: [tied_input().cuda()], gradients=True)
+        found = trial(declared, nudged(2 * TIE, gain), torch.device("cuda")).judgement
+        assert (not found.findings, "gradient_ties" in caveats(found)) == (is_right, is_right)

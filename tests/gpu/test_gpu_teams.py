@@ -48,12 +48,16 @@ def test_a_rank_runs_on_nccl(tmp_path):
     write(
         tmp_path,
         """
+        class Own(nn.Sequential):  # under DDP, torch compiles none of its own modules
+            def forward(self, x):
+                return super().forward(x).tanh()
+
         class DataParallel(Net):
             variants, ranks, gradients = {"jit": inductor(), "wrong": off_by(1e-3)}, 1, True
 
             def model(self, device):
                 assert "nccl" in torch.distributed.get_backend()
-                return nn.parallel.DistributedDataParallel(super().model(device))
+                return nn.parallel.DistributedDataParallel(Own(*super().model(device)))
         """,
     )
     assert qualify_afresh(tmp_path, CUDA, *UNTIMED).verdicts == {"jit": "qualified", "wrong": "failed"}

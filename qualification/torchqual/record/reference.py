@@ -213,13 +213,15 @@ def reference_for(
     instead: StepsByCall | None = None,
     free: bool = False,
     keep_choices: bool = False,
+    around_eager: AbstractContextManager[object] | None = None,
 ) -> Reference:
     """Eager and golden for other calls than the declared ones. Raises ModelError if eager refuses them.
 
     With `guides` and `instead`, both follow a candidate. With `free`, golden makes its own choices where
     the candidate's are not known.
     """
-    reference, boundary, dtype = _eager(eager, calls, plan=plan, guides=guides, instead=instead)
+    with around_eager or nullcontext():
+        reference, boundary, dtype = _eager(eager, calls, plan=plan, guides=guides, instead=instead)
     reference.drifts |= bool(plan and guides)
     for trace in (call.trace for call in reference.eager.every if call.trace and free):
         trace.made = [each for each in trace.made if each.led or not each.in_target]

@@ -1,7 +1,7 @@
 """Eager and golden on other calls than the declared ones: a sweep's, and further samples of the noise."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -98,14 +98,15 @@ class LocalEager(Eager):
         eager = subject.side(self.step)
         weights, for_golden = parameters_of(eager.model).items(), golden_step(eager, self.step)
         fixed = {name for name, weight in weights if not has_storage(weight) or weight.itemsize == 1}
-        rounding: AbstractContextManager[object]
+        rounding: RunningSums | None
         if ties:
             rounding = RunningSums(seed // 2, gain=REACH * (-1) ** seed)
         else:
             _jitter(list(tensors_in(calls).values()), seed)
-            rounding = RunningSums(seed) if seed % 2 else nullcontext()
-        with rounding:
-            return reference_for(changed(eager), lambda: changed(subject.side(for_golden, golden=True)), calls, plan)
+            rounding = RunningSums(seed) if seed % 2 else None
+        return reference_for(
+            changed(eager), lambda: changed(subject.side(for_golden, golden=True)), calls, plan, around_eager=rounding
+        )
 
 
 def _keep_gradients(drawn: Reference, paths: frozenset[str]) -> None:

@@ -21,9 +21,13 @@ from torchqual.record.reference import Reference
 CEILING = for_flipped_ties(FLOAT32).ceiling
 
 
+def has_rare_flips(reference: Reference) -> bool:
+    """In a coarser precision they are common, so every sample of the noise has its share of them."""
+    return bool(reference.golden) and reference.precision.eps == FLOAT32.eps
+
+
 def may_be_flips(found: Judgement, sides: Sides) -> bool:
-    """In a coarser precision flips are common, so every sample of the noise has its share of them."""
-    if not sides.reference.golden or sides.reference.precision.eps != FLOAT32.eps:
+    if not has_rare_flips(sides.reference):
         return False
     paths = _wrong_gradients(found)
     outputs = (each.output for each in found.measured if each.check is CheckId.GRADIENTS)
@@ -34,22 +38,26 @@ def may_be_flips(found: Judgement, sides: Sides) -> bool:
 def judge_flips(found: Judgement, sides: Sides, calls: Collection[int]) -> Judgement:
     """`sides` has the opposite samples of those calls. `found` stands unless flips explain all that is wrong there."""
     paths = _wrong_gradients(found)
-    if not on_any_rank(_shows_flips(sides.noise, paths)):
+    if not on_any_rank(shows_flips(sides.noise, paths)):
         return found
     again = judge(replace(sides, gradient_ties=True))
     if on_any_rank(any(each.call in calls for each in again.failures)):
         return found
     again.reference = found.reference
-    text = f"{listed(paths, 1) or 'on another rank'}: a derivative such as ReLU's has near ties on these inputs"
-    again.add([Caveat(CaveatKind.GRADIENT_TIES, f"{text}, so flips count as noise, in which a small fault could hide")])
+    again.add([ties_caveat(paths)])
     return again
+
+
+def ties_caveat(paths: Collection[str]) -> Caveat:
+    text = f"{listed(paths, 1) or 'on another rank'}: a derivative such as ReLU's has near ties on these inputs"
+    return Caveat(CaveatKind.GRADIENT_TIES, f"{text}, so flips count as noise, in which a small fault could hide")
 
 
 def _wrong_gradients(found: Judgement) -> list[str]:
     return list(dict.fromkeys(each.path for each in found.failures if each.check is CheckId.GRADIENTS and each.path))
 
 
-def _shows_flips(noise: Sequence[Reference], paths: Collection[str]) -> bool:
+def shows_flips(noise: Sequence[Reference], paths: Collection[str]) -> bool:
     """Whether two opposite samples fail to cancel. Without that they would only be a looser limit."""
     for one, other in zip(noise[::2], noise[1::2], strict=False):
         for up, down in zip(_errors(one, paths), _errors(other, paths), strict=False):

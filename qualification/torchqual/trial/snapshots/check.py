@@ -1,6 +1,6 @@
 """Today's results against a snapshot. A new torch, driver or GPU can move eager and compiled code alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,18 +9,30 @@ from torch import Tensor
 
 from torchqual._util.tree import Flat
 from torchqual.comparison import Bounds, compare
-from torchqual.comparison.precision import for_long_sums
+from torchqual.comparison.precision import for_flipped_ties, for_long_sums
 from torchqual.declare.variant import Store
-from torchqual.findings import CheckId, Finding, Kind, Note, Phase, Remark, Status, check
+from torchqual.findings import Caveat, CheckId, Finding, Kind, Note, Phase, Remark, Status, check
 from torchqual.judge.sides import listed
 from torchqual.record.choices.steps import course_of
 from torchqual.record.choices.trace import Hint
 from torchqual.record.recording import CallRecord
+from torchqual.record.reference import Reference
 from torchqual.report.measured import SnapshotUse
+from torchqual.trial.choices import kinks
 from torchqual.trial.choices.following import Lead
 from torchqual.trial.choices.reading import COARSE
 from torchqual.trial.snapshots.format import Arrays, Call, Description, SnapshotError, read_snapshot
-from torchqual.trial.snapshots.taking import DIGITS, chooses, digest, leaves_of, means, real, sample, take_snapshot
+from torchqual.trial.snapshots.taking import (
+    DIGITS,
+    all_of,
+    chooses,
+    digest,
+    leaves_of,
+    means,
+    real,
+    sample,
+    take_snapshot,
+)
 from torchqual.trial.trial import Trial
 
 ID = CheckId.SNAPSHOT
@@ -35,6 +47,8 @@ class Snapshotting:
     figures: SnapshotUse | None = None
     used: float = 0.0
     tensors: int = 0
+    ties: Sequence[Reference] = ()
+    """Today's samples of what the ties in derivatives can do."""
 
 
 @check(ID, Phase.BUILD, applies=lambda declared: declared.has_snapshot)
@@ -54,6 +68,9 @@ def snapshot(job: Snapshotting) -> Iterator[Remark]:
     except SnapshotError as error:
         yield _incomplete(f"{path} cannot be read: {error}; {AGAIN}")
         return
+    if findings and (caveat := _explained_by_ties(job, stored, arrays, findings)):
+        findings = []
+        yield caveat
     job.figures = SnapshotUse(torch=stored.torch, device=stored.device, tensors=job.tensors, used=job.used)
     if not (changed := _what_changed(trial, stored)):
         origin = f"against the snapshot from torch {stored.torch} on {stored.device}"
@@ -66,6 +83,21 @@ def snapshot(job: Snapshotting) -> Iterator[Remark]:
 
 def _incomplete(text: str, call: int | None = None) -> Finding:
     return Finding(ID, Kind.SNAPSHOT, text, status=Status.INCOMPLETE, call=call)
+
+
+def _explained_by_ties(job: Snapshotting, stored: Description, arrays: Arrays, found: list[Finding]) -> Caveat | None:
+    """Whether the differences are within what flipped ties in derivatives do. If so, `job` gets those figures."""
+    setup, started = job.trial.setup, job.trial.started
+    gradients = {path for call in started.recording.calls for path in call.gradients}
+    paths = list(dict.fromkeys(each.path for each in found if each.path and each.path in gradients))
+    if not (paths and kinks.has_rare_flips(setup.reference) and all(each.numeric for each in found)):
+        return None
+    ties = setup.eager.noise(started.calls[: len(stored.calls)], setup.subject.route, [], frozenset(paths), ties=True)
+    again = replace(job, used=0.0, tensors=0, ties=ties)
+    if not kinks.shows_flips(ties, paths) or any(_differences(again, stored, arrays)):
+        return None
+    job.used = again.used
+    return kinks.ties_caveat(paths)
 
 
 def _what_changed(trial: Trial, stored: Description) -> str:
@@ -127,13 +159,20 @@ def _fault(job: Snapshotting, call: CallRecord, path: str, tensor: Tensor, kept:
     entry, precision = kept.tensors[path], job.trial.setup.reference.precision
     ours, is_gradient = sample(tensor, entry.count), path in call.gradients
     eager, golden = arrays[entry.eager].to(ours.dtype), None if entry.golden is None else arrays[entry.golden]
+    if is_gradient:
+        precision = for_flipped_ties(for_long_sums(precision)) if job.ties else for_long_sums(precision)
+    draws = [(arrays[one], arrays[other]) for one, other in entry.noise]
+    for each in job.ties:
+        pair = [all_of(side.calls[call.number - 1]).get(path) for side in (each.eager, each.golden) if side]
+        if len(alike := [sample(one, entry.count) for one in pair if isinstance(one, Tensor)]) == 2:
+            draws.append((alike[0], alike[1]))
     found = compare(
         Flat({path: ours}),
         Flat({path: eager}),
         golden=Flat({path: golden}),
         bounds=Bounds(finite=False),
-        precision=for_long_sums(precision) if is_gradient else precision,
-        draws=[(Flat({path: arrays[one].to(ours.dtype)}), Flat({path: arrays[other]})) for one, other in entry.noise],
+        precision=precision,
+        draws=[(Flat({path: one.to(ours.dtype)}), Flat({path: other})) for one, other in draws],
         scale=_typical_gradient(call, kept, arrays) if is_gradient else 0.0,
         resampled=len(entry.noise) > 2,
     )

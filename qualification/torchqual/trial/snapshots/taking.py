@@ -71,7 +71,7 @@ def take_snapshot(trial: Trial, path: Path) -> None:
     room, kept = MOST_CHOICES, []
     for call, part in zip(eager, parts, strict=True):
         recordings = [reference.golden, *(side for each in drawn for side in (each.eager, each.golden))]
-        golden, *noise = (_all_of(each.calls[call.number - 1]) if each else {} for each in recordings)
+        golden, *noise = (all_of(each.calls[call.number - 1]) if each else {} for each in recordings)
         tensors = {}
         for name, tensor in part.tensors().items():
             alike = [each.get(name) for each in (golden, *noise)]
@@ -93,7 +93,7 @@ def take_snapshot(trial: Trial, path: Path) -> None:
     write_snapshot(path, Description(FORMAT, str(torch.__version__), name, identity.inputs, weights, kept), arrays)
 
 
-def _all_of(call: CallRecord) -> Flat:
+def all_of(call: CallRecord) -> Flat:
     return Flat(call.results | call.gradients)
 
 
