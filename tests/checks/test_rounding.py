@@ -1,4 +1,4 @@
-"""In fp32, what another order of adding does: to the values, and to ties inside a derivative."""
+"""What other rounding does: to long sums, and to ties inside a derivative."""
 
 import pytest
 import torch
@@ -11,6 +11,10 @@ from torchqual.judge import Judgement
 from torchqual.trial.snapshots.check import Snapshotting, snapshot
 from torchqual.trial.snapshots.taking import take_snapshot
 from torchqual.trial.summation import RunningSums
+
+
+def steeper(y, gain):
+    return y.detach() + gain * (y - y.detach())
 
 
 def term_by_term(rows, columns):
@@ -74,7 +78,7 @@ def test_equal_terms_may_all_round_one_way():
 
     declared = declare(model, lambda: [torch.randn(8, 3, 24, 24)], gradients=True, kernels=True)
     assert not judged(declared, inductor()).findings
-    assert judged(declared, planted(lambda f, x: (y := f(x)) + 0.001 * (y - y.detach()))).failures
+    assert judged(declared, planted(lambda f, x: steeper(f(x), 1.001))).failures
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -144,7 +148,7 @@ def nudged(by, gain=1.0):
 
     def hook(_, args, y):
         y = y + by * (torch.arange(y.numel(), device=y.device).view_as(y) == 0)
-        return y.detach() + gain * (y - y.detach())
+        return steeper(y, gain)
 
     def build(model, example):
         model.first.register_forward_hook(hook)
@@ -211,6 +215,39 @@ def test_a_tie_that_flips_after_an_upgrade_fails_no_snapshot(gain, found, tmp_pa
     assert (kinds(judgement), caveats(judgement)) == (found, set() if found else {"gradient_ties"})
 
 
+def deep(layer, norm, width):
+    """A kernel does not round between the norm and the tanh, and eager does."""
+    return nn.Sequential(*(each for _ in range(10) for each in (layer(width), norm(width), nn.Tanh(), nn.ReLU())))
+
+
+def test_in_16_bits_flips_may_take_the_noise_far_over_the_ceiling():
+    def model():
+        return deep(lambda width: nn.Linear(width, width, bias=False), nn.BatchNorm1d, 128)
+
+    def run(self, model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x)
+
+    declared = declare(model, lambda: [torch.randn(256, 128)], gradients=True, run=run)
+    found = judged(declared, inductor())
+    assert (found.findings, caveats(found)) == ([], {"gradient_ties"})
+    assert ("gradients", "gradient") in kinds(judged(declared, planted(lambda f, x: f(steeper(x, 1.5)))))
+
+
+def test_noise_that_other_rounding_does_not_make_excuses_no_gradient():
+    def model():
+        layer = nn.Linear(16, 16).bfloat16()
+        return nn.Sequential(layer, Steeper())
+
+    class Steeper(nn.Module):
+        def forward(self, y):
+            return steeper(y, 1 if y.dtype is torch.bfloat16 else 1.5)
+
+    declared = declare(model, lambda: [torch.randn(64, 16).bfloat16()], gradients=True)
+    assert not judged(declared, traced).findings
+    assert kinds(judged(declared, planted(lambda f, x: steeper(f(x), 0.8)))) == {("gradients", "gradient")}
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 class TestOnAGpu:
     def test_a_triton_matmul_may_add_term_by_term(self):
@@ -224,3 +261,11 @@ class TestOnAGpu:
         declared = declare(lambda: Tied("relu", TIE).cuda(), lambda: [tied_input().cuda()], gradients=True)
         found = trial(declared, nudged(2 * TIE, gain), torch.device("cuda")).judgement
         assert (not found.findings, "gradient_ties" in caveats(found)) == (is_right, is_right)
+
+    def test_a_deep_convolutional_network_trains_in_tf32(self):
+        def model():
+            return deep(lambda width: nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d, 64).cuda()
+
+        declared = declare(model, lambda: [torch.randn(4, 64, 24, 24).cuda()], gradients=True)
+        assert not trial(declared, inductor(), torch.device("cuda")).judgement.findings
+        assert trial(declared, planted(lambda f, x: f(steeper(x, 1.5))), torch.device("cuda")).judgement.failures

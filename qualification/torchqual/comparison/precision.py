@@ -32,6 +32,8 @@ BFLOAT16 = Precision("bfloat16", 2**-7, 1, 0.5, 0.1, (0.05, 0.2, 0.6))
 FLOAT8 = Precision("float8", 2**-3, 0.5, 0.25, 0.1, (0.1, 0.5, 1.0))
 
 LONG_SUM = 16
+FLIPPED_THROUGHOUT = 2.0
+"""Two unrelated tensors of one size are √2 of it apart."""
 
 _BY_DTYPE = {torch.float64: FLOAT64, torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
@@ -44,7 +46,9 @@ def for_long_sums(precision: Precision) -> Precision:
 
 
 def for_flipped_ties(precision: Precision) -> Precision:
-    """For fp32 gradients. One tie that flips in a small batch can take their noise over the ceiling."""
+    """For gradients, whose noise flips can take over the ceiling. In 16 bits it can be as large as they are."""
+    if precision.eps > FLOAT32.eps:
+        return replace(precision, ceiling=FLIPPED_THROUGHOUT)
     return replace(precision, ceiling=BFLOAT16.ceiling, cancelling=precision.ceiling / precision.eps)
 
 

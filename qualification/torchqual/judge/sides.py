@@ -76,7 +76,7 @@ class Sides:
         reference = self.reference
         eager, golden = reference.counterpart(reference.eager, ours), reference.counterpart(reference.golden, ours)
         assert eager
-        samples = self._samples(ours) if golden else []
+        samples = self.samples(ours) if golden else []
         pairs = [*samples, (reference.counterpart(reference.second, ours), golden or eager)]
         comparison = compare(
             part(ours),
@@ -94,7 +94,7 @@ class Sides:
         self.measured += [Measurement(check, ours.number, ours.repeat, output) for output in comparison.outputs]
         return comparison
 
-    def _samples(self, ours: CallRecord) -> list[tuple[CallRecord | None, CallRecord | None]]:
+    def samples(self, ours: CallRecord) -> list[tuple[CallRecord | None, CallRecord | None]]:
         if ours.number not in self.sampled_calls:
             return []
         call = CallRecord(self.sampled_calls.index(ours.number) + 1, ours.repeat)

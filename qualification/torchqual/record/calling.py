@@ -1,13 +1,19 @@
 """One call of a side, as inference or training makes it."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from torchqual._util.tree import Flat, drained, flatten, tensors_in
 from torchqual.declare.subject import Side
 from torchqual.declare.target import Arguments, Call, intercept
+
+PERIOD = 2**17 - 1
+"""A prime, so that no two rows of a cotangent are alike unless they are that many apart."""
 
 
 def call_with_gradients(
@@ -37,13 +43,25 @@ def call_with_gradients(
         result = run()
     if not passes:
         outputs = [tensor for tensor in tensors_in(result).values() if tensor.requires_grad]
-        generator = torch.Generator(side.subject.device).manual_seed(1)
-        # Rounded to bfloat16, so that every precision gets the very same numbers.
-        drawn = [torch.randn(out.shape, generator=generator, device=generator.device).bfloat16() for out in outputs]
         if outputs:
-            torch.autograd.backward(outputs, [cotangent.to(out) for cotangent, out in zip(drawn, outputs, strict=True)])
+            torch.autograd.backward(outputs, list(_cotangents(outputs, side.subject.device)))
         after_backward()
     return result
+
+
+def _cotangents(outputs: list[Tensor], device: torch.device) -> Iterator[Tensor]:
+    start = 0
+    for output in outputs:
+        count = output.numel()
+        numbers = _normal_numbers(device).repeat((start + count) // PERIOD + 1)[start : start + count]
+        yield numbers.view(output.shape).to(output, copy=True)
+        start = (start + count) % PERIOD
+
+
+@functools.cache
+def _normal_numbers(device: torch.device) -> Tensor:
+    """The very same in every precision and on every device, which torch's own would not be. A snapshot needs that."""
+    return torch.from_numpy(np.random.RandomState(1).standard_normal(PERIOD)).bfloat16().to(device)
 
 
 def name_arguments(call: Arguments) -> Flat:

@@ -100,7 +100,7 @@ class LocalEager(Eager):
         fixed = {name for name, weight in weights if not has_storage(weight) or weight.itemsize == 1}
         rounding: RunningSums | None
         if ties:
-            rounding = RunningSums(seed // 2, gain=REACH * (-1) ** seed)
+            rounding = RunningSums(seed // 2, gain=REACH * (-1) ** seed, in_16_bits=True)
         else:
             _jitter(list(tensors_in(calls).values()), seed)
             rounding = RunningSums(seed) if seed % 2 else None

@@ -11,7 +11,7 @@ from torchqual._util.tree import Flat
 from torchqual.comparison import Bounds, compare
 from torchqual.comparison.precision import for_flipped_ties, for_long_sums
 from torchqual.declare.variant import Store
-from torchqual.findings import Caveat, CheckId, Finding, Kind, Note, Phase, Remark, Status, check
+from torchqual.findings import Caveat, CaveatKind, CheckId, Finding, Kind, Note, Phase, Remark, Status, check
 from torchqual.judge.sides import listed
 from torchqual.record.choices.steps import course_of
 from torchqual.record.choices.trace import Hint
@@ -36,6 +36,7 @@ from torchqual.trial.snapshots.taking import (
 from torchqual.trial.trial import Trial
 
 ID = CheckId.SNAPSHOT
+NOISY = (CaveatKind.NOISY_GRADIENT, CaveatKind.GRADIENT_TIES)
 AGAIN = "take a new one with --qualify-snapshot-update"
 
 
@@ -90,7 +91,9 @@ def _explained_by_ties(job: Snapshotting, stored: Description, arrays: Arrays, f
     setup, started = job.trial.setup, job.trial.started
     gradients = {path for call in started.recording.calls for path in call.gradients}
     paths = list(dict.fromkeys(each.path for each in found if each.path and each.path in gradients))
-    if not (paths and kinks.has_rare_flips(setup.reference) and all(each.numeric for each in found)):
+    is_noisy = any(each.kind in NOISY for each in job.trial.judgement.caveats)
+    may_flip = setup.reference.golden and (is_noisy or kinks.has_rare_flips(setup.reference))
+    if not (paths and may_flip and all(each.numeric for each in found)):
         return None
     ties = setup.eager.noise(started.calls[: len(stored.calls)], setup.subject.route, [], frozenset(paths), ties=True)
     again = replace(job, used=0.0, tensors=0, ties=ties)
