@@ -192,15 +192,21 @@ def test_ties_excuse_no_other_wrong_gradient(kink, gap, variant):
     assert ("gradients", "gradient") in kinds(judged(tied(kink, gap), variant))
 
 
-def test_a_pass_that_rests_on_flips_has_its_kernels_judged():
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_pass_that_rests_on_flips_has_its_kernels_judged(dropout):
+    def model():
+        (net := Tied("relu", TIE)).last.register_forward_hook(lambda _, args, y: F.dropout(y, dropout))
+        return net
+
     def build(model, example):
         nudged(2 * TIE)(model, example)
         return inductor()(model, example)
 
-    found = trial(tied("relu"), build)
+    found = trial(declare(model, lambda: [tied_input()], gradients=True), build)
     figures = found.inspector.evidence().figures
-    assert (found.judgement.findings, caveats(found.judgement)) == ([], {"gradient_ties"})
-    assert figures.judged == figures.total > 0
+    assert not found.judgement.findings
+    assert "gradient_ties" in caveats(found.judgement)
+    assert figures.judged >= figures.total - bool(dropout) > 0  # the draw itself cannot be run again
 
 
 @pytest.mark.parametrize(("gain", "found"), [(1.0, set()), (1.05, {("snapshot", "values")})])

@@ -11,10 +11,11 @@ import torch
 from torchqual._util.errors import first_line
 from torchqual._util.ranks import from_each_rank, on_any_rank
 from torchqual.comparison.precision import TF32
-from torchqual.findings import CaveatKind, CheckId, Finding, Kind, Note, Status
+from torchqual.findings import CheckId, Finding, Kind, Note, Status
 from torchqual.judge import Judgement
 from torchqual.judge.kernels import KernelEvidence, kernels, place_of
 from torchqual.record.observe import ModelError, blaming_the_model, observe, shape_of
+from torchqual.trial.choices.kinks import rests_on_flips
 from torchqual.trial.kernels.inspector import Inspector
 from torchqual.trial.setup import Setup, Started
 from torchqual.trial.stages import Stage
@@ -31,7 +32,7 @@ def inspect_kernels(setup: Setup, started: Started, judgement: Judgement) -> Non
     inspector, asked, precision = started.candidate.inspector, setup.kernels, setup.reference.precision
     wrong = next((each for each in judgement.failures if each.check in LOCATED and each.call), None)
     is_narrow = (precision.eps >= TF32.eps and precision is not TF32) or inspector.any_narrow
-    is_coarse = on_any_rank(any(each.kind is CaveatKind.GRADIENT_TIES for each in judgement.caveats)) or is_narrow
+    is_coarse = rests_on_flips(judgement) or is_narrow
     inspector.in_force = (is_coarse if asked is None else asked) and bool(inspector.graphs or inspector.unmapped)
     failing = min(filter(None, from_each_rank(wrong.call if wrong else None)), default=None)
     # Where eager could not repeat a call, as with a full cache, compiled code might end the process.

@@ -15,6 +15,7 @@ from torchqual.record.draws import MOST_INPUTS, SEEDS, Place, record_draws
 from torchqual.record.observe import ModelError
 from torchqual.record.recording import Recording
 from torchqual.trial.choices.following import Lead, as_declared
+from torchqual.trial.choices.kinks import rests_on_flips
 from torchqual.trial.inspection import inspect_kernels
 from torchqual.trial.kernels.inspector import Inspector
 from torchqual.trial.probe import Prober, RefusedError, why_no_further_inputs
@@ -29,7 +30,7 @@ class Trial:
     """The build whose values were compared: for a random model, one that follows eager's streams."""
     judgement: Judgement
     inspector: Inspector
-    """Of the build that ships."""
+    """Of the build that ships, unless only the other one had its kernels judged."""
 
     @property
     def artifacts(self) -> list[Artifact]:
@@ -122,6 +123,9 @@ def _judge_random(setup: Setup, started: Started) -> Trial:
             reference, setup.eager.following(aligned.calls, route, Lead(reference.eager.plan)).reference
         )
     judgement = setup.judge(aligned.recording, aligned.calls, aligned.candidate, plain)
+    if rests_on_flips(judgement) and not on_any_rank(inspector.in_force):
+        inspect_kernels(setup, aligned, judgement)
+        inspector = aligned.candidate.inspector
     judgement.findings = [
         replace(finding, text=f"{finding.text}, with both sides drawing the same random numbers")
         if finding.numeric and finding.failed

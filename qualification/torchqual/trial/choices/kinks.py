@@ -59,6 +59,10 @@ def judge_flips(found: Judgement, sides: Sides, calls: Collection[int]) -> Judge
     return again
 
 
+def rests_on_flips(judgement: Judgement) -> bool:
+    return on_any_rank(any(each.kind is CaveatKind.GRADIENT_TIES for each in judgement.caveats))
+
+
 def ties_caveat(paths: Collection[str]) -> Caveat:
     text = f"{listed(paths, 1) or 'on another rank'}: a derivative such as ReLU's has near ties on these inputs"
     return Caveat(CaveatKind.GRADIENT_TIES, f"{text}, so flips count as noise, in which a fault could hide")
