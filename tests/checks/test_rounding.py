@@ -226,7 +226,20 @@ def deep(layer, norm, width):
     return nn.Sequential(*(each for _ in range(10) for each in (layer(width), norm(width), nn.Tanh(), nn.ReLU())))
 
 
-def test_in_16_bits_flips_may_take_the_noise_far_over_the_ceiling():
+def with_gradient(fault):
+    def build(model, example):
+        model[4].weight.register_hook(fault)
+        return inductor()(model, example)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [None, lambda grad: 1.5 * grad, lambda grad: grad * (torch.arange(128) != 5)[:, None], lambda grad: grad.T.clone()],
+    ids=["right", "stretched", "a row lost", "transposed"],
+)
+def test_in_16_bits_flips_may_take_the_noise_far_over_the_ceiling(fault):
     def model():
         return deep(lambda width: nn.Linear(width, width, bias=False), nn.BatchNorm1d, 128)
 
@@ -235,9 +248,9 @@ def test_in_16_bits_flips_may_take_the_noise_far_over_the_ceiling():
             return model(x)
 
     declared = declare(model, lambda: [torch.randn(256, 128)], gradients=True, run=run)
-    found = judged(declared, inductor())
-    assert (found.findings, caveats(found)) == ([], {"gradient_ties"})
-    assert ("gradients", "gradient") in kinds(judged(declared, planted(lambda f, x: f(steeper(x, 1.5)))))
+    found = judged(declared, with_gradient(fault) if fault else inductor())
+    assert caveats(found) == {"gradient_ties"}
+    assert {each.path for each in found.findings} == ({"gradient of parameter 4.weight"} if fault else set())
 
 
 def test_noise_that_other_rounding_does_not_make_excuses_no_gradient():

@@ -204,7 +204,7 @@ class Setup:
                 found.add([Note(f"eager's noise was also sampled on {len(more.noise)} slightly changed inputs")])
                 del more
             if kinks.may_be_flips(found, sides):
-                found = kinks.judge_flips(found, sampled(wanted, ties=True), wanted)
+                found = kinks.judge_flips(found, sampled(wanted, ties=True))
             found.ties = first.ties
             return found
 

@@ -10,7 +10,7 @@ CURES = {
     "choices_unseen": "Return the scores too.",
     "zero_gradient": "Start from weights that are not zero, or take an optimiser step in `run`.",
     "noisy_gradient": "Take fewer or smaller training steps.",
-    "gradient_ties": "In fp32, try a smaller batch, which may have no tie. Otherwise rely on the kernels' check.",
+    "gradient_ties": "Qualify the same step in fp32 without TF32, on a small batch, where few ties flip.",
     "unobserved_state": "Build the package with `aoti()`, which shows its buffers.",
     "python_state_lost": "Keep that state in a buffer, or change it outside the target.",
     "not_swept": "Declare a `sweep`, with a `reset` if the model has state, or add inputs of other sizes.",

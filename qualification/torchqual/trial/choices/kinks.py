@@ -16,7 +16,7 @@ from torch import Tensor
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import has_storage
 from torchqual.comparison.precision import FLOAT32, for_flipped_ties
-from torchqual.findings import Basis, Caveat, CaveatKind, CheckId
+from torchqual.findings import Basis, Caveat, CaveatKind, CheckId, Finding
 from torchqual.judge import Judgement, Sides, judge
 from torchqual.judge.sides import listed
 from torchqual.record.recording import CallRecord
@@ -26,6 +26,9 @@ FURTHER = 2
 """Than any sample is from eager, that the candidate may be."""
 SIZE_ROOM, LEAST_SIZE_ROOM = 6, 0.25
 """A gradient's norm may be off by this many times the most that a sample's is, or by this share of their noise."""
+ANGLE_ROOM = 4
+"""Times the range of the samples' cosines with golden."""
+LEAST_SLICE = 8
 
 
 def has_rare_flips(reference: Reference) -> bool:
@@ -41,19 +44,20 @@ def may_be_flips(found: Judgement, sides: Sides) -> bool:
     return on_any_rank(is_small) and not on_any_rank(not all(each.numeric for each in found.failures))
 
 
-def judge_flips(found: Judgement, sides: Sides, calls: Collection[int]) -> Judgement:
-    """`sides` has the opposite samples of those calls. `found` stands unless flips explain all that is wrong there."""
+def judge_flips(found: Judgement, sides: Sides) -> Judgement:
+    """`sides` has the opposite samples. Where they show flips, only what those cannot explain is still wrong."""
     paths = _wrong_gradients(found)
-    measures = [(each.times_further(), each.keeps_its_size()) for each in _doubted(found, sides)]
+    measures = [(each.finding, each.times_further(), each.beyond_flips()) for each in _doubted(found, sides)]
     if has_rare_flips(sides.reference):
         explains = shows_flips(sides.noise, paths)
     else:
-        explains = bool(measures) and statistics.median(further for further, _ in measures) <= FURTHER
-    if on_any_rank(not all(keeps_its_size for _, keeps_its_size in measures)) or not on_any_rank(explains):
+        explains = bool(measures) and statistics.median(further for _, further, _ in measures) <= FURTHER
+    if not on_any_rank(explains):
         return found
     again = judge(replace(sides, gradient_ties=True))
-    if on_any_rank(any(each.call in calls for each in again.failures)):
-        return found
+    again.findings[:0] = [
+        replace(each, text=f"{fault}, which flips do not explain") for each, _, fault in measures if fault
+    ]
     again.reference = found.reference
     again.add([ties_caveat(paths)])
     return again
@@ -86,6 +90,7 @@ def shows_flips(noise: Sequence[Reference], paths: Collection[str]) -> bool:
 class _Doubted(NamedTuple):
     """One gradient that missed a limit, on each side."""
 
+    finding: Finding
     candidate: Tensor
     eager: Tensor
     golden: Tensor
@@ -96,12 +101,40 @@ class _Doubted(NamedTuple):
         own, *others = (float((each - self.eager).norm()) for each in (self.candidate, *self.samples))
         return own / max(*others, 1e-30)
 
-    def keeps_its_size(self) -> bool:
-        """Flips turn a gradient and hardly stretch it, so a wrong scale shows even under much noise."""
-        rounded, size = (self.eager, *self.samples), self.golden.norm()
+    def beyond_flips(self) -> str | None:
+        """Under much noise the rule sees little. But flips hardly stretch a gradient, and wipe out no part of it."""
+        return self._stretched() or self._turned() or self._lost()
+
+    def _stretched(self) -> str | None:
+        rounded, size = (self.eager, *self.samples), float(self.golden.norm())
         noise = max(float((each - self.golden).norm()) for each in rounded)
-        own, *others = (abs(float(each.norm() - size)) for each in (self.candidate, *rounded))
-        return own <= max(SIZE_ROOM * max(others), LEAST_SIZE_ROOM * noise)
+        own, *others = (float(each.norm()) for each in (self.candidate, *rounded))
+        allowed = max(SIZE_ROOM * max(abs(each - size) for each in others), LEAST_SIZE_ROOM * noise)
+        return None if abs(own - size) <= allowed else f"its norm is {own:.3g} and golden's {size:.3g}"
+
+    def _turned(self) -> str | None:
+        def cosine(one: Tensor) -> float:
+            return float((one * self.golden.conj()).real.sum() / (one.norm() * self.golden.norm()).clamp_min(1e-30))
+
+        own, *others = map(cosine, (self.candidate, *self.samples))
+        lowest, room = min(others), ANGLE_ROOM * (max(others) - min(others))
+        if lowest < 0.5 or own >= lowest - max(lowest / 2, room):
+            return None
+        return f"its cosine with golden is {own:.2f}, and no sample's is under {lowest:.2f}"
+
+    def _lost(self) -> str | None:
+        for axis, length in enumerate(self.golden.shape):
+            if self.golden.numel() >= LEAST_SLICE * length:
+                tensors = self.candidate, self.golden, self.eager, *self.samples
+                norms = torch.stack([each.movedim(axis, 0).reshape(length, -1).norm(dim=1) for each in tensors])
+                # In a tiny batch a slice may rest on one tie. Then others are zero too, or come and go.
+                always, ever = (norms[1:] == 0).all(0), (norms[1:] == 0).any(0)
+                if (ever & ~always).any() or 16 * always.sum() > length:
+                    continue
+                is_solid = (4 * norms[1:].amin(0) > norms[1:].amax(0)) & (16 * norms[1] > norms[1].median())
+                if len(lost := (is_solid & (norms[0] == 0)).nonzero()):
+                    return f"it is zero in {len(lost)} of {length} slices of axis {axis}, first at {int(lost[0])}"
+        return None
 
 
 def _doubted(found: Judgement, sides: Sides) -> Iterator[_Doubted]:
@@ -111,7 +144,7 @@ def _doubted(found: Judgement, sides: Sides) -> Iterator[_Doubted]:
             calls = [ours, *(reference.counterpart(each, ours) for each in (reference.eager, reference.golden))]
             named = _gradients(calls, finding.path)
             if named and (samples := _gradients([drawn for drawn, _ in sides.samples(ours) if drawn], finding.path)):
-                yield _Doubted(named[0], named[1], named[2], samples)
+                yield _Doubted(finding, named[0], named[1], named[2], samples)
 
 
 def _wrong_gradients(found: Judgement) -> list[str]:
