@@ -16,12 +16,14 @@ from torch import Tensor
 from torchqual._util.ranks import on_any_rank
 from torchqual._util.tree import has_storage
 from torchqual.comparison.precision import FLOAT32, for_flipped_ties
-from torchqual.findings import Basis, Caveat, CaveatKind, CheckId, Finding
+from torchqual.findings import Caveat, CaveatKind, CheckId, Finding
 from torchqual.judge import Judgement, Sides, judge
 from torchqual.judge.sides import listed
 from torchqual.record.recording import CallRecord
 from torchqual.record.reference import Reference
 
+NOISY = 1 / 8
+"""Of the ceiling. In a coarser precision than fp32, a gradient with less noise has no flips to speak of."""
 FURTHER = 2
 """Than any sample is from eager, that the candidate may be."""
 SIZE_ROOM, LEAST_SIZE_ROOM = 6, 0.25
@@ -38,8 +40,9 @@ def has_rare_flips(reference: Reference) -> bool:
 def may_be_flips(found: Judgement, sides: Sides) -> bool:
     paths, ceiling = _wrong_gradients(found), for_flipped_ties(sides.reference.precision).ceiling
     outputs = [each.output for each in found.measured if each.check is CheckId.GRADIENTS and each.output.path in paths]
-    if not has_rare_flips(sides.reference):  # noise under the ceiling already has its share of them
-        outputs = [each for each in outputs if any(limit.basis is Basis.DIRECT for limit in each.limits)]
+    if not has_rare_flips(sides.reference):
+        least = NOISY * sides.reference.precision.ceiling
+        outputs = [each for each in outputs if each.noise is None or each.noise > least * each.rms]
     is_small = bool(sides.reference.golden) and any(each.mean <= ceiling * each.rms for each in outputs)
     return on_any_rank(is_small) and not on_any_rank(not all(each.numeric for each in found.failures))
 
