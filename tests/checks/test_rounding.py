@@ -279,7 +279,7 @@ class TestOnAGpu:
     def test_a_tie_may_flip(self, gain, is_right):
         declared = declare(lambda: Tied("relu", TIE).cuda(), lambda: [tied_input().cuda()], gradients=True)
         found = trial(declared, nudged(2 * TIE, gain), torch.device("cuda")).judgement
-        assert (not found.findings, "gradient_ties" in caveats(found)) == (is_right, is_right)
+        assert (not found.findings, "gradient_ties" in caveats(found)) == (is_right, True)
 
     def test_a_deep_convolutional_network_trains_in_tf32(self):
         def model():
