@@ -8,6 +8,7 @@ from trials import caveats, declare, judged, kinds, planted, traced, trial
 
 from torchqual import inductor
 from torchqual.judge import Judgement
+from torchqual.trial.choices.kinks import shows_flips
 from torchqual.trial.snapshots.check import Snapshotting, snapshot
 from torchqual.trial.snapshots.taking import take_snapshot
 from torchqual.trial.summation import RunningSums
@@ -190,6 +191,19 @@ def test_nor_does_what_it_leads_to_in_later_steps():
 )
 def test_ties_excuse_no_other_wrong_gradient(kink, gap, variant):
     assert ("gradients", "gradient") in kinds(judged(tied(kink, gap), variant))
+
+
+@pytest.mark.parametrize(("kink", "flips"), [("relu", True), ("smooth", False)])
+def test_opposite_samples_cancel_unless_a_tie_flips(kink, flips):
+    found, paths = trial(tied(kink), traced), frozenset({"gradient of parameter first.weight"})
+    samples = found.setup.eager.noise(found.started.calls, found.setup.subject.route, [], paths, ties=True)
+    assert (len(samples), shows_flips(samples, paths)) == (6, flips)
+
+
+def test_a_smooth_models_wrong_gradient_is_not_put_down_to_ties():
+    found = judged(tied("smooth"), nudged(0, gain=1.0001))
+    assert found.failures
+    assert "gradient_ties" not in caveats(found)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
